@@ -1,0 +1,59 @@
+"""Per-layer gradient statistics, diagnosis and early stop for PyTorch training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from grad_plugins.options import Thresholds
+from grad_plugins.record import Cause, Finding, GradientWarning, Record
+
+if TYPE_CHECKING:
+    from grad_plugins.engine import GradStats
+    from grad_plugins.guard import NonFiniteWeightsError, Verdict
+    from grad_plugins.trace import backward_profile, explain
+    from grad_plugins.views.plots import plot_flow, plot_history
+    from grad_plugins.views.report import write_report
+    from grad_plugins.views.sound import sonify
+    from grad_plugins.views.summary import summary
+
+# Loaded on first use, so that reading a saved record does not wait for torch, nor training for
+# matplotlib.
+_HOMES = {
+    "GradStats": "engine",
+    "NonFiniteWeightsError": "guard",
+    "Verdict": "guard",
+    "backward_profile": "trace",
+    "explain": "trace",
+    "plot_flow": "views.plots",
+    "plot_history": "views.plots",
+    "sonify": "views.sound",
+    "summary": "views.summary",
+    "write_report": "views.report",
+}
+
+__all__ = [
+    "Cause",
+    "Finding",
+    "GradStats",
+    "GradientWarning",
+    "NonFiniteWeightsError",
+    "Record",
+    "Thresholds",
+    "Verdict",
+    "backward_profile",
+    "explain",
+    "plot_flow",
+    "plot_history",
+    "sonify",
+    "summary",
+    "write_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,167 @@
+"""The keyword options that the engine and both callbacks share, checked at construction."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+KINDS = (
+    "missing",
+    "zero",
+    "vanishing",
+    "exploding",
+    "spike",
+    "nonfinite",
+    "dead_units",
+    "not_in_optimizer",
+    "stalled",
+    "never_cleared",
+)
+SKIPPABLE = ("nonfinite", "spike")
+LOG_DETAILS = ("summary", "layers", "histograms", None)
+MIB = 2**20
+
+
+def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    """Raise a ``ValueError`` that lists the valid choices, unless ``value`` is one of them."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{option} cannot be {value!r}. Choose from: {listed}.")
+
+
+def check_count(option: str, value: object, least: int = 1) -> None:
+    """Raise a ``ValueError`` unless ``value`` is a whole number of at least ``least``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+
+
+def near(text: str, names: Iterable[str]) -> str:
+    """The few names most like ``text``, for an error message."""
+    return ", ".join(map(repr, get_close_matches(text, list(names), n=5, cutoff=0))) or "none"
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Where each rule draws its line. None depends on the scale of the loss.
+
+    Args:
+        missing_steps: Steps without any gradient before a parameter is ``missing``.
+        zero_steps: Steps with an all-zero gradient before a parameter is ``zero``.
+        vanishing_ratio: A layer's gradient over the strongest layer's, below which it is starved.
+        exploding_factor: Growth of the total norm over the run's start that counts as exploding
+            when the loss has risen too.
+        spike_factor: How many times the largest recent total norm makes one step a spike.
+        dead_fraction: Share of a layer's units that must be dead.
+        dead_steps: Steps for which the same units must have had no gradient.
+        stalled_ratio: Update ratio below which one parameter is not moving.
+        idle_ratio: Update ratio of the fastest layer below which the whole model is not moving.
+        progress: Relative fall of the loss that counts as learning.
+        min_loss_scale: Loss scale below which a streak of overflows is no longer routine.
+    """
+
+    missing_steps: int = 50
+    zero_steps: int = 30
+    vanishing_ratio: float = 1e-3
+    exploding_factor: float = 100.0
+    spike_factor: float = 10.0
+    dead_fraction: float = 0.75
+    dead_steps: int = 30
+    stalled_ratio: float = 1e-7
+    idle_ratio: float = 1e-5
+    progress: float = 0.05
+    min_loss_scale: float = 0.1
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            name, value = item.name, getattr(self, item.name)
+            if item.type is int:
+                check_count(name, value)
+                continue
+            low, high = (1, math.inf) if name.endswith("_factor") else (0, 1)
+            high = math.inf if name == "min_loss_scale" else high
+            if not isinstance(value, Real) or not low < float(value) <= high:
+                raise ValueError(f"{name} must be above {low} and at most {high}, not {value!r}.")
+
+
+@dataclass
+class Options:
+    """What to record, and when to stop.
+
+    Args:
+        include: Name globs, modules or module types to record and diagnose. Default: all.
+        exclude: Name globs, modules or module types to leave out.
+        every_n_steps: How often a row is recorded.
+        stop_on: Kinds of finding that end training.
+        skip_on: "nonfinite", "spike": drop that update and go on. Wins over ``stop_on``.
+        max_consecutive_skips: Updates dropped in a row before ``skip_on`` gives way.
+        thresholds: Where each rule draws its line.
+        ignore: Kinds or name globs to keep quiet about.
+        max_history_bytes: Size of the history past which older rows thin out.
+        stop_after_steps: Apply this many optimizer steps, then stop.
+        keep_gradients: Name globs, modules or module types whose whole gradients are kept.
+        max_gradient_bytes: Size of the kept gradients past which the oldest are dropped.
+        save_dir: Where ``record.npz`` and ``report.html`` go. Default: nothing is written.
+    """
+
+    include: Any = None
+    exclude: Any = ()
+    every_n_steps: int = 1
+    stop_on: str | Sequence[str] | None = ("nonfinite",)
+    skip_on: str | Sequence[str] | None = ()
+    max_consecutive_skips: int = 10
+    thresholds: Thresholds = field(default_factory=Thresholds)
+    ignore: str | Sequence[str] | None = ()
+    max_history_bytes: int = 64 * MIB
+    stop_after_steps: int | None = None
+    keep_gradients: Any = ()
+    max_gradient_bytes: int = 64 * MIB
+    save_dir: str | Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.include is not None and not selectors("include", self.include):
+            raise ValueError("include is empty, so nothing would be recorded. Leave it out.")
+        selectors("exclude", self.exclude)
+        selectors("keep_gradients", self.keep_gradients)
+        for option, choices in (("stop_on", KINDS), ("skip_on", SKIPPABLE)):
+            for kind in as_tuple(getattr(self, option)):
+                check_choice(option, kind, choices)
+        if not all(isinstance(item, str) for item in as_tuple(self.ignore)):
+            raise TypeError(f"ignore takes kinds {KINDS} or name globs, not {self.ignore!r}.")
+        for option in ("every_n_steps", "max_consecutive_skips", "max_gradient_bytes"):
+            check_count(option, getattr(self, option))
+        check_count("max_history_bytes", self.max_history_bytes, least=1024)
+        if self.stop_after_steps is not None:
+            check_count("stop_after_steps", self.stop_after_steps)
+        if not isinstance(self.thresholds, Thresholds):
+            raise TypeError(f"thresholds must be a Thresholds(...), not {self.thresholds!r}.")
+        if not isinstance(self.save_dir, str | os.PathLike | None):
+            raise TypeError(f"save_dir must be a folder's path or None, not {self.save_dir!r}.")
+
+    @classmethod
+    def parse(cls, keywords: dict[str, Any]) -> "Options":
+        """Build from a user's keywords; an unknown one gets the list of valid ones."""
+        known = [item.name for item in fields(cls)]
+        for name in keywords.keys() - known:
+            raise TypeError(f"There is no option {name!r}. Choose from: {', '.join(known)}.")
+        return cls(**keywords)
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """One item, a collection of items or None, as a tuple. Strings and modules are one item."""
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
+
+
+def selectors(option: str, value: Any) -> tuple[Any, ...]:
+    """The globs, modules and module types in an option's value."""
+    for item in as_tuple(value):
+        if not isinstance(item, str) and not hasattr(item, "named_parameters"):
+            raise TypeError(
+                f"{option} takes name globs, modules or module types, not {type(item).__name__}."
+            )
+    return as_tuple(value)

@@ -1,0 +1,60 @@
+"""Parameter names: splitting, matching, and putting many of them into a short phrase."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+
+def plain(text: str) -> str:
+    """One line of a user's text with control characters spelled out, safe for a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _split(name: str) -> tuple[str, str]:
+    """Module path and attribute. A parametrized weight belongs to the module that uses it."""
+    owner, found, rest = f".{name}".partition(".parametrizations.")
+    if found:
+        return owner[1:], rest.partition(".")[0]
+    module, _, attribute = name.rpartition(".")
+    return module, attribute
+
+
+def module_of(name: str) -> str:
+    """The path of the module that holds a parameter; "" for the model itself."""
+    return _split(name)[0]
+
+
+def role_of(name: str) -> str:
+    """ "bias" for ``bias``, ``in_proj_bias``, ``bias_hh_l0`` and the like, else "weight"."""
+    return "bias" if "bias" in _split(name)[1].split("_") else "weight"
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a glob names this parameter or a module above it."""
+    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+
+
+def _ancestors(name: str) -> list[str]:
+    parts = name.split(".")
+    return [".".join(parts[:depth]) for depth in range(1, len(parts))]
+
+
+def describe(chosen: Sequence[str], among: Iterable[str], most: int = 4) -> str:
+    """Group names by the widest modules that they fill: "classifier.* (4 parameters)"."""
+    everything = {*among, *chosen}
+    if len(chosen) == len(everything) > 1:
+        return f"the whole model ({len(chosen)} parameters)"
+    size = Counter(path for name in everything for path in _ancestors(name))
+    taken = Counter(path for name in chosen for path in _ancestors(name))
+    groups = list(
+        dict.fromkeys(
+            next((f"{path}.*" for path in _ancestors(name) if 1 < taken[path] == size[path]), name)
+            for name in chosen
+        )
+    )
+    text = ", ".join(map(plain, groups[:most]))
+    if len(groups) > most:
+        text += f" and {len(groups) - most} more"
+    return text if len(chosen) == 1 else f"{text} ({len(chosen)} parameters)"

@@ -1,0 +1,188 @@
+"""The record of a run: arrays of statistics by step and parameter, with what was found."""
+
+import os
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from grad_plugins.options import check_choice, near
+from grad_plugins.record.findings import Finding
+from grad_plugins.record.names import module_of, role_of
+from grad_plugins.record.tree import Node
+
+if TYPE_CHECKING:
+    import pandas
+
+STATS: dict[str, type] = {
+    "norm": np.float64,
+    "mean": np.float64,
+    "std": np.float64,
+    "mean_abs": np.float64,
+    "max_abs": np.float64,
+    "zero_fraction": np.float64,
+    "nonfinite": np.float64,
+    "has_grad": np.bool_,
+    "update_ratio": np.float64,
+    "weight_norm": np.float64,
+    "size": np.int64,
+    "trainable": np.bool_,
+}
+"""One value per step and parameter."""
+
+SERIES: dict[str, type] = {
+    "steps": np.int64,
+    "total_norm": np.float64,
+    "loss": np.float64,
+    "lr": np.float64,
+    "skipped": np.bool_,
+    "clipped": np.bool_,
+    "optimizer_index": np.int64,
+}
+"""One value per step."""
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    """What a run measured. ``record[stat]`` is an array ``[len(steps), len(names)]``.
+
+    Where ``has_grad`` is false the gradient statistics are NaN. ``trainable`` tells a missing
+    gradient from one that nobody expected: it is false for a parameter that was frozen, belonged
+    to another optimizer or was not in the model at that step. ``update_ratio`` and
+    ``weight_norm`` are NaN on the steps between two samples.
+
+    Attributes:
+        names: Parameter names in model order.
+        stats: The arrays behind ``record[stat]``.
+        steps: The optimizer steps held, counted from 0. Rising, with gaps once thinned.
+        total_norm: Gradient norm over all that the optimizer owns.
+        loss: The loss; NaN where none was given.
+        lr: The largest learning rate among the optimizer's groups; NaN without an optimizer.
+        skipped: Whether the update was dropped, by us or by a loss scaler.
+        clipped: Whether the framework's gradient clipping cut the gradient.
+        optimizer_index: Which optimizer stepped.
+        findings: Problems, one per cause.
+        notes: Things that look alarming and are not, each with why.
+        stop_reason: Why we ended training, or None.
+        kept: For each name in ``keep_gradients``, its steps and its gradients at those steps.
+    """
+
+    names: list[str]
+    stats: dict[str, np.ndarray]
+    steps: np.ndarray
+    total_norm: np.ndarray
+    loss: np.ndarray
+    lr: np.ndarray
+    skipped: np.ndarray
+    clipped: np.ndarray
+    optimizer_index: np.ndarray
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    stop_reason: str | None = None
+    kept: dict[str, tuple[np.ndarray, np.ndarray]] = field(default_factory=dict)
+
+    @classmethod
+    def from_arrays(cls, names: list[str], arrays: dict[str, np.ndarray]) -> "Record":
+        """A record with no findings, from one array for each of ``STATS`` and ``SERIES``."""
+        series: dict = {name: arrays[name] for name in SERIES}
+        return cls(names, {stat: arrays[stat] for stat in STATS}, **series)
+
+    @classmethod
+    def empty(cls) -> "Record":
+        """The record of a run that has not begun."""
+        stats = {stat: np.empty((0, 0), kind) for stat, kind in STATS.items()}
+        series = {name: np.empty(0, kind) for name, kind in SERIES.items()}
+        return cls.from_arrays([], {**stats, **series})
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every array of ``STATS`` and ``SERIES``, by name."""
+        return {**self.stats, **{name: getattr(self, name) for name in SERIES}}
+
+    def __getitem__(self, stat: str) -> np.ndarray:
+        if stat not in STATS:
+            raise KeyError(f"There is no statistic {stat!r}. Choose from: {', '.join(STATS)}.")
+        return self.stats[stat]
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(STATS)
+
+    def __repr__(self) -> str:
+        return (
+            f"Record({len(self.steps)} steps, {len(self.names)} parameters, "
+            f"{len(self.findings)} findings, {len(self.notes)} notes)"
+        )
+
+    def row(self, step: int = -1) -> int:
+        """The row of a step number; a negative one counts rows from the end."""
+        rows = len(self.steps)
+        if not rows:
+            raise IndexError("The record holds no steps yet. Train for at least one step first.")
+        if step < -rows:
+            raise IndexError(f"Cannot go back {-step} rows: the record holds {rows}.")
+        if step < 0:
+            return rows + step
+        row = int(np.abs(self.steps - step).argmin())
+        if self.steps[row] != step:
+            raise IndexError(f"Step {step} is not in the record. Nearest: {self.steps[row]}.")
+        return row
+
+    def tree(self, step: int = -1, only: str | None = None) -> Node:
+        """One step's statistics, nested like the model.
+
+        Args:
+            step: A step number, or a negative count of rows from the end.
+            only: "weight" or "bias", to leave the other kind out.
+        """
+        check_choice("only", only, ("weight", "bias", None))
+        row = self.row(step)
+        root = Node("", self.names, {stat: values[row] for stat, values in self.stats.items()})
+        return root.only(only) if only else root
+
+    def gradients(self, name: str) -> np.ndarray:
+        """The kept gradients of one parameter, oldest first: ``[steps, *shape]``."""
+        return self._kept(name)[1]
+
+    def gradient_steps(self, name: str) -> np.ndarray:
+        """The step of each entry of ``gradients(name)``."""
+        return self._kept(name)[0]
+
+    def _kept(self, name: str) -> tuple[np.ndarray, np.ndarray]:
+        if name not in self.kept:
+            raise KeyError(
+                f"No gradient of {name!r} was kept. Name it in keep_gradients before training. "
+                f"Kept: {near(name, self.kept)}."
+            )
+        return self.kept[name]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A long table: step, name, module, role (weight or bias) and the statistics."""
+        try:
+            import pandas
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError("to_pandas needs pandas: pip install pandas") from error
+        labels = {
+            "name": self.names,
+            "module": [module_of(name) for name in self.names],
+            "role": [role_of(name) for name in self.names],
+        }
+        return pandas.DataFrame(
+            {
+                "step": np.repeat(self.steps, len(self.names)),
+                **{column: values * len(self.steps) for column, values in labels.items()},
+                **{stat: values.ravel() for stat, values in self.stats.items()},
+            }
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one ``.npz`` file, atomically."""
+        from grad_plugins.record import storage
+
+        storage.save(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Record":
+        """Read a saved record. No code in the file is run."""
+        from grad_plugins.record import storage
+
+        return storage.load(path)
