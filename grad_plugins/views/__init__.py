@@ -1,0 +1,1 @@
+"""Functions of a record: something to log, look at or hear."""

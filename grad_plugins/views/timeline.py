@@ -1,0 +1,87 @@
+"""Each layer over the run, and the run squeezed to a length that can be seen or heard."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from grad_plugins.record import Record
+from grad_plugins.views.layers import Layer
+from grad_plugins.views.readings import State, pooled
+
+SAMPLED = ("update_ratio", "weight_norm")
+_CELLS_AT_ONCE = 2**20
+
+
+class Windows(NamedTuple):
+    """Equal spans of steps, so that time runs evenly although old rows have been thinned.
+
+    Attributes:
+        starts: The first row of each window that holds any.
+        nearest: For every window, the index in ``starts`` of itself or its nearest neighbour.
+        width: Steps in a window.
+    """
+
+    starts: np.ndarray
+    nearest: np.ndarray
+    width: int
+
+
+def windows(steps: np.ndarray, most: int) -> Windows:
+    """At most ``most`` windows that cover ``steps``."""
+    width = int(steps[-1] - steps[0]) // most + 1
+    held, starts = np.unique((steps - steps[0]) // width, return_index=True)
+    return Windows(starts, np.searchsorted((held[1:] + held[:-1]) / 2, range(held[-1] + 1)), width)
+
+
+class Timeline(NamedTuple):
+    """Arrays ``[time, layers]``.
+
+    Attributes:
+        values: The statistic; NaN where it is not known or not finite.
+        state: The worst ``State``.
+        fine: Whether any part had a usable gradient.
+    """
+
+    values: np.ndarray
+    state: np.ndarray
+    fine: np.ndarray
+
+    def peaks(self, spans: Windows) -> "Timeline":
+        """One row per window, with its largest value and worst state, so that spikes survive."""
+        high = np.fmax.reduceat(self.values, spans.starts)
+        low = np.fmin.reduceat(self.values, spans.starts)
+        return Timeline(
+            np.where(-low > high, low, high)[spans.nearest],
+            np.maximum.reduceat(self.state, spans.starts)[spans.nearest],
+            np.logical_or.reduceat(self.fine, spans.starts)[spans.nearest],
+        )
+
+    def across_turns(self, optimizer_index: np.ndarray) -> "Timeline":
+        """Hold each layer's reading while other optimizers step, which would draw stripes."""
+        optimizers, turn = np.unique(optimizer_index, return_inverse=True)
+        if len(optimizers) == 1:
+            return self
+        owns = np.zeros((len(optimizers), self.state.shape[1]), bool)
+        np.logical_or.at(owns, turn, self.state != State.IDLE)
+        return Timeline(*(_hold(part, owns[turn]) for part in self))
+
+
+def _hold(values: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Each column with its last known value carried forward, and its first one backward."""
+    rows = np.where(known, np.arange(len(values))[:, None], known.argmax(0))
+    return np.take_along_axis(values, np.maximum.accumulate(rows), 0)
+
+
+def timeline(record: Record, layers: Sequence[Layer], stat: str = "norm") -> Timeline:
+    """One statistic of each layer, row by row. A sampled one keeps its value until the next."""
+    # In blocks, since pooling copies every statistic and a history can fill gigabytes.
+    rows = max(1, _CELLS_AT_ONCE // sum(len(layer.columns) for layer in layers))
+    blocks = []
+    for start in range(0, len(record.steps), rows):
+        block = pooled({k: v[start : start + rows] for k, v in record.stats.items()}, layers)
+        blocks.append((block[stat], block["state"], block["fine"]))
+    values, state, fine = map(np.concatenate, zip(*blocks, strict=True))
+    if stat in SAMPLED:
+        values = np.where(fine, _hold(values, ~np.isnan(values)), np.nan)
+    return Timeline(np.where(np.isfinite(values), values, np.nan), state, fine)
