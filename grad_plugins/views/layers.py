@@ -53,7 +53,7 @@ def choose(
         columns = [column for column in columns if role_of(names[column]) == only]
     if names and not columns:
         raise ValueError(f"layers={layers!r} with only={only!r} leaves no parameter. Widen either.")
-    return _group(names, columns, depth)
+    return _group((_cut(names[column], depth), [column]) for column in columns)
 
 
 def _matching(names: Sequence[str], layers: Globs) -> list[int]:
@@ -68,21 +68,24 @@ def _matching(names: Sequence[str], layers: Globs) -> list[int]:
             )
         found = [column for column, name in enumerate(names) if matches(name, pattern)]
         if not found:
-            raise ValueError(f"layers={pattern!r} matches nothing. Nearest: {near(pattern, names)}.")
+            raise ValueError(
+                f"layers={pattern!r} matches nothing. Nearest: {near(pattern, names)}."
+            )
         columns.update(found)
     return sorted(columns)
 
 
-def _group(names: Sequence[str], columns: Iterable[int], depth: Depth) -> list[Layer]:
+def _cut(name: str, depth: Depth) -> str:
+    if depth == "layer":
+        return module_of(name) or name
+    return name if depth == "parameter" else ".".join(name.split(".")[:depth])
+
+
+def _group(parts: Iterable[tuple[str, list[int]]]) -> list[Layer]:
     groups: dict[str, list[int]] = {}
-    for column in columns:
-        path = names[column]
-        if depth == "layer":
-            path = module_of(path) or path
-        elif depth != "parameter":
-            path = ".".join(path.split(".")[:depth])
-        groups.setdefault(path, []).append(column)
-    return [Layer(path, members) for path, members in groups.items()]
+    for path, columns in parts:
+        groups.setdefault(path, []).extend(columns)
+    return [Layer(path, columns) for path, columns in groups.items()]
 
 
 def _parent(layer: Layer) -> str:
@@ -106,14 +109,13 @@ def merge(layers: Sequence[Layer], most: int) -> list[Layer]:
     ]
 
 
-def condense(names: Sequence[str], layers: list[Layer], most: int) -> list[Layer]:
+def condense(layers: list[Layer], most: int) -> list[Layer]:
     """At most ``most`` layers, by going up the module tree and then joining neighbours."""
     if len(layers) <= most:
         return layers
-    columns = sorted(column for layer in layers for column in layer.columns)
     coarser: list[Layer] = []
     for depth in range(1, max(layer.path.count(".") for layer in layers) + 1):
-        finer = _group(names, columns, depth)
+        finer = _group((_cut(layer.path, depth), layer.columns) for layer in layers)
         if len(finer) > most:
             layers = finer
             break

@@ -68,7 +68,7 @@ def summary(
         max_rows: Layers are joined until the table has no more rows than this.
     """
     check_count("max_rows", max_rows)
-    chosen = condense(record.names, choose(record.names, layers, only), max_rows)
+    chosen = condense(choose(record.names, layers, only), max_rows)
     parts = [verdict(record), *map(str, record.findings)]
     if chosen and len(record.steps):
         parts.append(_table(record, chosen, step))
@@ -81,7 +81,9 @@ def _table(record: Record, layers: list[Layer], step: int | None) -> str:
     moment = snapshot(record, step)
     rows = table.rows(record.names, layers, moment)
     lines = [["module", *table.HEADINGS, "status" * any(row.status for row in rows)]]
-    lines += [[lay.label(32), *row.cells, row.status] for lay, row in zip(layers, rows, strict=True)]
+    lines += [
+        [lay.label(32), *row.cells, row.status] for lay, row in zip(layers, rows, strict=True)
+    ]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     text = [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), status]).rstrip()

@@ -1,0 +1,149 @@
+"""What both plots share: the figure, its title, and the labels of its axes."""
+
+import io
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+
+from grad_plugins.record import Record
+from grad_plugins.record.names import plain
+from grad_plugins.views.layers import Layer, shorten
+from grad_plugins.views.summary import headline
+
+ALARM = "#b3261e"
+FAINT = "#6b6b6b"
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "fontsize": 8}
+"""For all text, since a layer's name may hold a dollar sign."""
+_POINTS_PER_LABEL = 10.5
+
+
+def axes(ax: Axes | None, height: float) -> tuple[Figure, Axes]:
+    """The caller's axes, or new ones on a figure that pyplot does not know and cannot leak."""
+    if ax is None:
+        figure = Figure(figsize=(9.5, height), dpi=110, layout="tight")
+        FigureCanvasAgg(figure)
+        # On the instance: Weights & Biases would not take a subclass for a matplotlib figure.
+        vars(figure).update(_repr_png_=partial(png, figure), show=partial(_show, figure))
+        return figure, figure.add_subplot()
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {type(ax).__name__}.")
+    parent: Any = ax.figure
+    return parent.figure, ax
+
+
+def png(figure: Figure) -> bytes:
+    """The figure as a PNG file."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
+
+
+def _show(figure: Figure) -> None:
+    from matplotlib import pyplot
+
+    adopt: Any = lambda **_: figure  # noqa: E731
+    if figure.canvas.manager is None:
+        pyplot.figure(FigureClass=adopt)
+    pyplot.show()
+
+
+def say(ax: Axes, text: str) -> None:
+    """Explain an empty panel."""
+    ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", color=FAINT)
+    ax.set_yticks([])
+
+
+def nothing(ax: Axes | None) -> Figure:
+    """The picture of an empty record."""
+    figure, ax = axes(ax, 2)
+    say(ax, "No gradients were recorded")
+    ax.set_xticks([])
+    return figure
+
+
+def entitle(ax: Axes, record: Record, subject: str, pad: float = 6) -> None:
+    """The verdict, over what is drawn."""
+    width = max(30, int(ax.bbox.width / ax.figure.dpi * 11))
+    lines = [*textwrap.wrap(headline(record), width, max_lines=2), *textwrap.wrap(subject, width)]
+    ax.set_title("\n".join(lines), loc="left", pad=pad, **{**LITERAL, "fontsize": 10})
+
+
+def drawable(values: np.ndarray) -> np.ndarray:
+    """Positive values, within what a log axis with margins can span. NaN in place of others."""
+    return np.where((values > 0) & np.isfinite(values), values.clip(1e-100, 1e100), np.nan)
+
+
+def decades(values: np.ndarray, least: int) -> tuple[int, int]:
+    """Powers of ten around the values, ``least`` apart so that mere noise looks small."""
+    known = values[~np.isnan(values)]
+    low, high = np.log10([known.min(), known.max()]) if known.size else (0, 0)
+    margin = max(0, least - 1 - (high - low)) / 2
+    return math.floor(low - margin), math.floor(high + margin) + 1
+
+
+def powers(low: int, high: int, most: int) -> dict[float, str]:
+    """Ticks at powers of ten, written as Python writes them."""
+    stride = math.ceil((high - low + 1) / most)
+    return {
+        10.0**power: f"{10**power}" if 0 <= power <= 2 else f"1e{power}"
+        for power in range(low, high + 1)
+        if power % stride == 0
+    }
+
+
+def set_ticks(axis: Axis, ticks: dict[float, str]) -> None:
+    """These ticks and no others."""
+    axis.set_ticks(list(ticks), list(ticks.values()), **LITERAL)
+    axis.set_ticks([], minor=True)
+
+
+def label_layers(
+    ax: Axes, layers: Sequence[Layer], kinds: Sequence[Counter[str]], share: float = 1
+) -> None:
+    """Name as many layers as fit in that share of the height, first those with a finding."""
+    room = max(2, share * ax.bbox.height / ax.figure.dpi * 72 / _POINTS_PER_LABEL)
+    gap = math.ceil(len(layers) / room)
+    free = np.ones(len(layers), bool)
+    shown = []
+    troubled = [row for row, found in enumerate(kinds) if found]
+    for row in (*troubled, len(layers) - 1, *range(len(layers))):
+        if free[row]:
+            free[max(0, row - gap + 1) : row + gap] = False
+            shown.append(row)
+    ticks = {row: layers[row].label(40) for row in sorted(shown)}
+    for row in ticks.keys() & troubled:
+        ticks[row] += f" [{shorten(plain(', '.join(kinds[row])), 30)}]"
+    ax.set_yticks(list(ticks), list(ticks.values()), **LITERAL)
+    for row, label in zip(ticks, ax.get_yticklabels(), strict=True):
+        if kinds[row]:
+            label.set_color(ALARM)
+    ax.set_ylim(len(layers) - 0.5, -0.5)
+    hidden = f" ({len(ticks)} of {len(layers):,} rows named)" * (gap > 1)
+    ax.set_ylabel(f"model order, first at the top{hidden}", color=FAINT, **LITERAL)
+
+
+def legend(ax: Axes, handles: Sequence[Any]) -> None:
+    """Under the axes, where it hides no data."""
+    ax.legend(
+        handles=handles,
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        borderaxespad=4.2,
+        ncols=max(1, min(4, int(ax.bbox.width / ax.figure.dpi / 1.7))),
+        frameon=False,
+        fontsize=8,
+    )
+
+
+def of_role(only: str | None) -> str:
+    """The end of a title for a plot of one kind of parameter."""
+    return {"weight": ", weights only", "bias": ", biases only", None: ""}[only]

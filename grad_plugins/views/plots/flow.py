@@ -1,0 +1,118 @@
+"""The gradient of every layer at one moment."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+
+from grad_plugins.record import Record
+from grad_plugins.views.layers import Depth, Globs, blamed, choose
+from grad_plugins.views.plots import figure as draw
+from grad_plugins.views.readings import COLOURS, WORDS, State, pooled, snapshot
+
+_MARKERS = {State.IDLE: "s", State.MISSING: "D", State.ZERO: "o", State.NONFINITE: "X"}
+_LANE = 0.085
+"""The width of a lane, as a share of the log axis."""
+
+
+def plot_flow(
+    record: Record,
+    step: int | None = None,
+    *,
+    layers: Globs = None,
+    only: str | None = None,
+    depth: Depth = "layer",
+    ax: Axes | None = None,
+) -> Figure:
+    """Mean and largest absolute gradient of each layer, in model order, on a log axis.
+
+    What a log axis cannot show (no gradient, zero, NaN or inf) gets a lane beside it. Layers that
+    a finding names are shaded. Use ``savefig(path)`` or ``show()`` on the result.
+
+    Args:
+        record: What a run measured.
+        step: A step number, or a negative count of rows from the end. Default: the end of the run.
+        layers: Names or globs of the modules to show. Default: all.
+        only: "weight" or "bias", to leave the other kind out.
+        depth: One row per "layer", per "parameter", or per module this many levels down.
+        ax: Axes to draw on. Default: a new figure.
+    """
+    chosen = choose(record.names, layers, only, depth)
+    if not (chosen and len(record.steps)):
+        return draw.nothing(ax)
+    moment = snapshot(record, step)
+    figure, ax = draw.axes(ax, min(3 + 0.17 * len(chosen), 9))
+    stats = pooled(moment.stats, chosen)
+    mean, largest = draw.drawable(stats["mean_abs"]), draw.drawable(stats["max_abs"])
+    rows = np.arange(len(chosen))
+    size = float(np.clip(300 / len(chosen), 1.5, 5))
+
+    ax.set_xscale("log")
+    ax.hlines(rows, mean, largest, color="#c6dbef", linewidth=min(size, 2))
+    handles: list[Artist] = [
+        *ax.plot(mean, rows, "o-", color=COLOURS[State.FINE], ms=size, lw=0.8, label="mean"),
+        *ax.plot(largest, rows, ">", color="#41a5b4", ms=size, label="largest"),
+    ]
+    counts = np.array([moment.counts(layer) for layer in chosen])
+    handles += _lanes(ax, counts, *draw.decades(np.append(mean, largest), least=4))
+    kinds = blamed(record.names, chosen, moment.findings)
+    handles += _shade(ax, kinds)
+
+    draw.label_layers(ax, chosen, kinds)
+    draw.legend(ax, handles)
+    draw.entitle(ax, record, f"Gradient flow at {moment.when}{draw.of_role(only)}")
+    ax.set_xlabel("absolute gradient (log scale)", fontsize=9)
+    ax.grid(axis="x", alpha=0.25)
+    return figure
+
+
+def _lanes(ax: Axes, counts: np.ndarray, low: int, high: int) -> list[Artist]:
+    """Give each state that occurs a lane: NaN beyond the largest values, the rest below zero."""
+    width = _LANE * (high - low)
+    left, right = low - width / 2, high + width / 2
+    ticks = draw.powers(low, high, most=8) if counts[:, State.FINE].any() else {}
+    handles: list[Artist] = []
+    for state in (State.ZERO, State.MISSING, State.IDLE, State.NONFINITE):
+        rows = np.flatnonzero(counts[:, state])
+        if not len(rows):
+            continue
+        if state == State.NONFINITE:
+            start, right = right, right + width
+        else:
+            start = left = left - width
+        ax.axvspan(10**start, 10 ** (start + width), color=COLOURS[state], alpha=0.13, lw=0)
+        middle = 10 ** (start + width / 2)
+        ticks[middle] = "\n".join(WORDS[state].split(" ", 1))
+        whole = counts[rows, state] == counts[rows].sum(1)
+        ax.scatter(
+            np.full(len(rows), middle),
+            rows,
+            s=34,
+            marker=_MARKERS[state],
+            edgecolors=COLOURS[state],
+            facecolors=np.where(whole, COLOURS[state], "white"),
+            label=WORDS[state],
+            zorder=3,
+        )
+        if not whole.all():
+            label = "hollow: part of the layer"
+            handles = [Line2D([], [], marker="o", ls="", color=draw.FAINT, mfc="none", label=label)]
+    draw.set_ticks(ax.xaxis, ticks)
+    ax.set_xlim(10**left, 10**right)
+    return handles
+
+
+def _shade(ax: Axes, kinds: Sequence[Counter[str]]) -> list[Artist]:
+    """Shade each run of layers that a finding names."""
+    edges = np.flatnonzero(np.diff([0, *map(bool, kinds), 0])).reshape(-1, 2) - 0.5
+    if not len(edges):
+        return []
+    for top, bottom in edges:
+        # The outline keeps one layer among thousands visible.
+        ax.axhspan(top, bottom, color=draw.ALARM, alpha=0.12, lw=1, zorder=0)
+    return [Patch(color=draw.ALARM, alpha=0.12, label="named in a finding")]
