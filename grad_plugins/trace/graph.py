@@ -1,0 +1,179 @@
+"""The backward pass: what gradient each autograd node took in, and what it passed on."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.hooks import RemovableHandle
+
+from grad_plugins.trace import operations as known
+from grad_plugins.trace.mode import Recorder
+from grad_plugins.trace.probe import Probe, Reading
+from grad_plugins.trace.sites import Site
+from grad_plugins.trace.tape import Op, tensors_in
+
+
+@dataclass(eq=False, slots=True)
+class Edge:
+    """The gradient that ``sender``, which is nearer the loss, passes to one of its inputs."""
+
+    sender: "Node"
+    reading: Reading | None = None
+    absent: bool = True
+
+    @property
+    def empty(self) -> bool:
+        return self.absent or bool(self.reading and self.reading.zero)
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.reading and not self.reading.finite)
+
+    @property
+    def magnitude(self) -> float:
+        return self.reading.magnitude if self.reading else 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    parameter: str | None = None
+    arrivals: list[Edge] = field(default_factory=list)
+    taken: list[Reading] = field(default_factory=list)
+    """The gradients of its outputs, each summed over the arrivals."""
+    unreadable: bool = False
+
+    @property
+    def empty(self) -> bool:
+        return not self.unreadable and all(reading.zero for reading in self.taken)
+
+    @property
+    def broken(self) -> bool:
+        return not all(reading.finite for reading in self.taken)
+
+    @property
+    def magnitude(self) -> float:
+        return math.hypot(*(reading.magnitude for reading in self.taken))
+
+
+def toward_loss(starts: Iterable[Node], follow: Callable[[Edge], bool]) -> Iterator[Node]:
+    """These nodes and those behind them by the chosen edges, nearest first."""
+    order = list(starts)
+    seen = set(order)
+    for node in order:
+        yield node
+        for edge in node.arrivals:
+            if edge.sender not in seen and follow(edge):
+                seen.add(edge.sender)
+                order.append(edge.sender)
+
+
+def autograd_nodes(tensors: Iterable[Tensor]) -> list[Any]:
+    """Every node that backward from these tensors will run."""
+    order = list({get_gradient_edge(t).node: None for t in tensors if t.requires_grad})
+    seen = set(order)
+    for function in order:
+        for child, _ in function.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                order.append(child)
+    return order
+
+
+class Graph:
+    """Hooks the nodes behind each loss. It holds none of them, so none of what they saved."""
+
+    def __init__(self, recorder: Recorder, probe: Probe) -> None:
+        self.nodes: list[Node] = []
+        self.leaves: defaultdict[str, list[Node]] = defaultdict(list)
+        """Each parameter's node, once for every backward pass that it is part of."""
+        self._recorder = recorder
+        self._tape = recorder.tape
+        self._probe = probe
+        self._handles: list[RemovableHandle] = []
+
+    def watch(self, outputs: list[Tensor]) -> dict[Any, Node]:
+        nodes = {function: self._node(function) for function in autograd_nodes(outputs)}
+        self.nodes += nodes.values()
+        shield = self._recorder.shield
+        for function, node in nodes.items():
+            edges = []
+            for child, _ in function.next_functions:
+                edges.append(Edge(node))
+                if child is not None:
+                    nodes[child].arrivals.append(edges[-1])
+            if not edges:
+                self._handles.append(function.register_prehook(partial(shield, self._take, node)))
+            elif function.name() == "CheckpointFunctionBackward":
+                targets = [nodes.get(child) for child, _ in function.next_functions]
+                function.run_function = partial(
+                    self._recompute, function.run_function, node, targets
+                )
+            else:
+                hook = partial(shield, self._pass, node, edges)
+                self._handles.append(function.register_hook(hook))
+        return nodes
+
+    def release(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _node(self, function: Any) -> Node:
+        if hasattr(function, "variable") and not function.next_functions:
+            node = Node(Op("leaf", Site(), []), self._tape.parameter_name(function.variable))
+            if node.parameter is not None:
+                self.leaves[node.parameter].append(node)
+            return node
+        name = re.sub(r"Backward\d*$", "", function.name().rpartition(":")[2])
+        return Node(self._tape.makers.get(function._sequence_nr()) or Op(name, Site(), []))
+
+    def _take(self, node: Node, gradients: tuple[Tensor | None, ...]) -> None:
+        count = node.op.base in known.GATES
+        readings = [self._probe.read_gradient(g, count) for g in gradients if g is not None]
+        node.taken = [reading for reading in readings if reading]
+        node.unreadable = None in readings
+
+    def _pass(
+        self,
+        node: Node,
+        edges: list[Edge],
+        passed: tuple[Tensor | None, ...],
+        taken: tuple[Tensor | None, ...],
+    ) -> None:
+        self._take(node, taken)
+        for edge, gradient in zip(edges, passed, strict=True):
+            edge.absent = gradient is None
+            edge.reading = self._probe.read_gradient(gradient, node.op.base in known.GATES)
+
+    def _recompute(
+        self, run: Callable[..., Any], node: Node, targets: list[Node | None], *args: Any
+    ) -> Any:
+        """A reentrant checkpoint builds its part of the graph only during backward."""
+        if not self._handles:
+            return run(*args)
+        shield = self._recorder.shield
+        inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        with self._recorder.active():
+            result = run(*args)
+        shield(self._splice, node, targets, inputs, list(tensors_in(result)))
+        return result
+
+    def _splice(
+        self, node: Node, targets: list[Node | None], inputs: list[Tensor], outputs: list[Tensor]
+    ) -> None:
+        """Put the recomputed nodes in the place of the checkpoint's own."""
+        inner = self.watch(outputs)
+        for tensor in outputs:
+            if tensor.requires_grad:
+                inner[get_gradient_edge(tensor).node].arrivals += node.arrivals
+        for tensor, target in zip(inputs, targets, strict=True):
+            entry = inner.get(get_gradient_edge(tensor).node) if tensor.requires_grad else None
+            if target and entry:
+                others = [edge for edge in target.arrivals if edge.sender is not node]
+                target.arrivals = others + entry.arrivals

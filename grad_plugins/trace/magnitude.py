@@ -1,0 +1,109 @@
+"""Where along the backward pass a gradient shrinks or grows most."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from grad_plugins.record.findings import Cause
+from grad_plugins.record.names import role_of
+from grad_plugins.trace import operations as known
+from grad_plugins.trace.graph import Graph, Node, toward_loss
+from grad_plugins.trace.tape import Op
+from grad_plugins.trace.zero import derivative_reason
+
+# Healthy layers change a gradient's norm severalfold, so less than this singles nothing out.
+_NOTABLE = math.log(10)
+# A parameter within this ratio of the strongest shows that the gradient is still sound there.
+_SOUND = 0.1
+# Parts that sum to less than this share of the largest have cancelled, up to rounding.
+_CANCELLED = 1e-3
+
+
+class Change(NamedTuple):
+    op: Op
+    """The operation that changes the gradient most, of the kind that does so most in all."""
+    gain: float
+    total: float
+    """The gain along the whole path."""
+    cause: Cause
+
+
+class Gains:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.norms = {
+            name: max(leaf.magnitude for leaf in leaves)
+            for name, leaves in graph.leaves.items()
+            if leaves and not any(leaf.broken for leaf in leaves)
+        }
+
+    @cached_property
+    def _sound(self) -> set[Node]:
+        floor = _SOUND * max(self.norms.values())
+        strong = [name for name, norm in self.norms.items() if norm >= floor]
+        leaves = [leaf for name in strong for leaf in self.graph.leaves[name]]
+        return set(toward_loss(leaves, lambda edge: True))
+
+    def steepest(self, names: Sequence[str], shrinking: bool) -> Change | None:
+        """Judge by the most extreme of these parameters, on the path that brings it most."""
+        live = [name for name in names if self.norms.get(name)]
+        live = [name for name in live if role_of(name) == "weight"] or live
+        if not live:
+            return None
+        sign = -1 if shrinking else 1
+        name = max(live, key=lambda name: sign * self.norms[name])
+        everything = max(self.norms[name] for name in live) >= _SOUND * max(self.norms.values())
+        steps = self._path(name, self._sound if shrinking and not everything else set())
+        kinds = defaultdict(list)
+        for op, step in steps.items():
+            if op.base not in known.REGROUPING and op.site.lines:
+                kinds[op.base].append((sign * step, op))
+        group = max(kinds.values(), key=lambda group: sum(s for s, _ in group), default=[])
+        if sum(step for step, _ in group) < _NOTABLE:
+            return None
+        op = max(group, key=lambda pair: pair[0])[1]
+        gain, together = math.exp(steps[op]), math.exp(sum(steps[op] for _, op in group))
+        text = f"The gradient {'shrinks' if shrinking else 'grows'} most here, by a factor of "
+        text += f"{gain**sign:.3g}"
+        if len(group) > 1:
+            text += f" ({together**sign:.3g} over the {len(group)} calls of {op.name} on its way)"
+        cause = op.site.cause(op.name, f"{text}. {_remedy(op, shrinking, len(group))}")
+        return Change(op, gain, math.exp(sum(steps.values())), cause)
+
+    def _path(self, name: str, ends: set[Node]) -> dict[Op, float]:
+        """The logarithm of each operation's gain, from the parameter to the loss or an end."""
+        steps: defaultdict[Op, float] = defaultdict(float)
+        node = max(self.graph.leaves[name], key=lambda leaf: leaf.magnitude)
+        while node.arrivals and node not in ends:
+            edge = max(node.arrivals, key=lambda edge: edge.magnitude)
+            sender = edge.sender
+            if not 0 < sender.magnitude < math.inf or not 0 < edge.magnitude < math.inf:
+                break
+            steps[sender.op] += math.log(edge.magnitude) - math.log(sender.magnitude)
+            if node.magnitude < _CANCELLED * edge.magnitude and len(node.arrivals) > 1:
+                ops = [arrival.sender.op for arrival in node.arrivals]
+                culprit = max(ops, key=lambda op: (op.single, op.index))
+                steps[culprit] += math.log(node.magnitude) - math.log(edge.magnitude)
+            node = sender
+        return steps
+
+
+def _remedy(op: Op, shrinking: bool, calls: int) -> str:
+    if not shrinking:
+        if op.base.endswith(("_loss", "entropy")):
+            return (
+                "Predictions are far from their targets. Look for outliers in the batch; if it "
+                "goes on, lower the learning rate or normalise the data."
+            )
+        return (
+            "Look for huge inputs or weights, or a divisor near zero. Lower the learning rate, "
+            "add normalisation, or clip gradients."
+        )
+    if calls > 2 and not op.single:
+        return (
+            "Use an initialisation that suits the activation, such as Kaiming, or add "
+            "normalisation or residual connections."
+        )
+    return derivative_reason(op) or "Check the scale of its other operands."

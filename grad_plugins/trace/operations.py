@@ -1,0 +1,100 @@
+"""What is known about torch's functions, by name."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These carry no values from one tensor to another.
+IGNORED = _names(
+    "size dim numel stride len is_contiguous is_floating_point is_complex data_ptr element_size "
+    "untyped_storage requires_grad_ retain_grad register_hook backward repr format hash"
+)
+# These take only a shape, dtype or device from their first argument, or from the others.
+SHAPED_BY_FIRST = _names(
+    "zeros_like ones_like empty_like full_like rand_like randn_like randint_like new new_zeros "
+    "new_ones new_empty new_full new_tensor"
+)
+SHAPED_BY_REST = _names("to type_as view_as expand_as reshape_as")
+ESCAPES = _names("item tolist numpy array float int bool index")
+RANDOM = _names(
+    "bernoulli rand rand_like randint randint_like uniform randperm multinomial dropout "
+    "dropout1d dropout2d dropout3d"
+)
+UNINITIALISED = _names("empty empty_like new_empty empty_strided new")
+SELECTIONS = _names("argmax argmin argsort max min topk sort multinomial bucketize searchsorted")
+ROUNDING = _names("floor ceil round trunc fix sign sgn floor_divide heaviside")
+CLAMPS = _names("clamp clip clamp_min clamp_max maximum minimum max min hardtanh")
+RECTIFIERS = _names(
+    "relu relu6 threshold gelu silu mish elu selu celu softplus hardswish hardshrink softshrink"
+)
+SQUASHERS = _names("tanh sigmoid hardsigmoid softsign erf")
+SOFTMAXES = _names(
+    "softmax log_softmax softmin gumbel_softmax cross_entropy scaled_dot_product_attention "
+    "multi_head_attention_forward"
+)
+NORMS = _names(
+    "norm vector_norm normalize layer_norm rms_norm group_norm instance_norm batch_norm "
+    "cosine_similarity"
+)
+MASKS = _names("where masked_fill")
+PRODUCTS = _names(
+    "mul multiply div matmul mm bmm mv dot addmm baddbmm addcmul einsum linear bilinear outer "
+    "tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+)
+HINGES = _names(
+    "relu clamp clip clamp_min maximum max margin_ranking_loss hinge_embedding_loss "
+    "multi_margin_loss triplet_margin_loss"
+)
+# These spread a gradient over more or fewer elements, which changes its norm and harms nothing.
+REGROUPING = _names("sum mean expand repeat cat stack getitem")
+GATES = ROUNDING | CLAMPS | RECTIFIERS | SQUASHERS | MASKS | {"mul"}
+
+_DATA_ATTRIBUTES = _names("data T mT H mH real imag")
+_OPERATORS = _names("add sub mul div truediv floordiv pow matmul mod and or xor")
+_SPELLINGS = {"truediv": "div", "floordiv": "floor_divide", "_threshold": "threshold"}
+
+
+@lru_cache(maxsize=4096)
+def identify(func: Callable[..., Any]) -> tuple[str, bool]:
+    """The name that the user typed ("" if irrelevant), and whether it writes to its argument."""
+    name = getattr(func, "__name__", type(func).__name__)
+    writes = name.endswith("_") and not name.endswith("__")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+        return attribute if attribute in _DATA_ATTRIBUTES else "", name == "__set__"
+    if name.startswith("__"):
+        name = name.strip("_")
+        writes = name == "setitem" or (name[0] == "i" and name[1:] in _OPERATORS)
+        if name[0] in "ri" and name[1:] in _OPERATORS:
+            name = name[1:]
+    name = name.removeprefix("linalg_").removeprefix("special_")
+    return "" if name in IGNORED else _SPELLINGS.get(name, name), writes
+
+
+def spans_one_element(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a softmax or norm works along an axis of length one."""
+    if not args or not isinstance(args[0], Tensor) or args[0].is_nested:
+        return False
+    shape = args[0].shape
+
+    def argument(keyword: str, position: int) -> Any:
+        return kwargs.get(keyword, args[position] if position < len(args) else None)
+
+    if name in ("layer_norm", "rms_norm"):
+        return math.prod(argument("normalized_shape", 1)) == 1
+    if name == "group_norm":
+        return bool(math.prod(shape[1:]) == argument("num_groups", 1))
+    if name == "cross_entropy":
+        return len(shape) > 1 and shape[1] == 1
+    if name == "scaled_dot_product_attention":
+        return bool(argument("key", 1).shape[-2] == 1)
+    dim = argument("dim", 1 if name in SOFTMAXES else 2)
+    return isinstance(dim, int) and bool(shape) and shape[dim] == 1

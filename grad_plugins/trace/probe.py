@@ -1,0 +1,127 @@
+"""Reduces a tensor to three numbers, without keeping it or waiting for its device."""
+
+import math
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_DTYPES = _FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+
+
+class WeakMap(Generic[T]):
+    """Maps objects by identity, and forgets each as it dies."""
+
+    def __init__(self) -> None:
+        self._items: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: object) -> T | None:
+        entry = self._items.get(id(key))
+        return entry[1] if entry and entry[0]() is key else None
+
+    def __setitem__(self, key: object, value: T) -> None:
+        self._items[id(key)] = (weakref.ref(key), value)
+
+
+@dataclass(eq=False, slots=True)
+class Reading:
+    """What a tensor held. The numbers are device scalars until ``Probe.fetch``."""
+
+    dtype: torch.dtype
+    size: int
+    low: Any
+    high: Any
+    norm: Any = None
+    nonzero: Any = None
+
+    @property
+    def nan(self) -> bool:
+        return math.isnan(self.low) or math.isnan(self.high)
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.low) and math.isfinite(self.high)
+
+    @property
+    def zero(self) -> bool:
+        return self.low == 0 == self.high
+
+    @property
+    def peak(self) -> float:
+        return float(max(-self.low, self.high))
+
+    @property
+    def magnitude(self) -> float:
+        """The L2 norm, or the largest entry where the squares under- or overflowed."""
+        return self.norm if self.peak <= self.norm < math.inf else self.peak
+
+
+def is_local(tensor: Tensor) -> bool:
+    """False for DTensors and other wrappers, on which a reduction may be a collective."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+class Probe:
+    """Takes readings. Call it with ``__torch_function__`` disabled."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Reading, str]] = []
+        self._gradients: WeakMap[tuple[int, Reading | None]] = WeakMap()
+
+    def read(self, tensor: Tensor, norm: bool = False, count: bool = False) -> Reading | None:
+        """None for a tensor that is empty or cannot be measured."""
+        if not is_local(tensor) or tensor.is_nested or tensor.is_meta:
+            return None
+        # Dispatch modes, such as selective checkpointing, count the operations that they see.
+        with torch._C._DisableTorchDispatch():
+            data = tensor.detach()
+            if data.is_sparse:
+                data = data.coalesce().values()
+            if data.is_complex():
+                data = torch.view_as_real(data.resolve_conj())
+            if data.layout != torch.strided or data.dtype not in _DTYPES or not data.numel():
+                return None
+            if not data.is_contiguous():
+                # In memory order a transposed or channels-last tensor is reduced without a copy.
+                data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
+            numbers = dict(zip(("low", "high"), torch.aminmax(data), strict=True))
+            if norm:
+                wide = torch.float32 if data.element_size() < 4 else None
+                numbers["norm"] = torch.linalg.vector_norm(data, dtype=wide)
+            if count:
+                numbers["nonzero"] = torch.count_nonzero(data)
+            if data.is_cpu:
+                return Reading(
+                    data.dtype, data.numel(), **{k: v.item() for k, v in numbers.items()}
+                )
+        reading = Reading(data.dtype, data.numel(), **numbers)
+        self._pending += [(reading, field) for field in numbers]
+        return reading
+
+    def read_gradient(self, tensor: Tensor | None, count: bool = False) -> Reading | None:
+        """One node's result is the next one's argument, so most gradients are seen twice."""
+        if tensor is None:
+            return None
+        known = self._gradients.get(tensor)
+        if count or known is None or known[0] != tensor._version:
+            known = (tensor._version, self.read(tensor, norm=True, count=count))
+            self._gradients[tensor] = known
+        return known[1]
+
+    def fetch(self) -> None:
+        """Turn every reading into Python numbers, with one transfer per device and dtype."""
+        groups = defaultdict(list)
+        for reading, field in self._pending:
+            number = getattr(reading, field)
+            groups[number.device, number.dtype].append((reading, field))
+        for places in groups.values():
+            numbers = torch.stack([getattr(*place) for place in places]).tolist()
+            for place, number in zip(places, numbers, strict=True):
+                setattr(*place, number)
+        self._pending.clear()

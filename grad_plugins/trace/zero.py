@@ -1,0 +1,210 @@
+"""Which operation takes a gradient in and passes zeros on, for all units or most."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from grad_plugins.record.findings import Cause
+from grad_plugins.record.names import describe, role_of
+from grad_plugins.trace import operations as known
+from grad_plugins.trace.graph import Edge, Graph, Node, toward_loss
+from grad_plugins.trace.tape import Op, Tape, Value, ancestry
+
+# A healthy ReLU passes half of a gradient's elements; one with three quarters dead, at most 0.25.
+_DEAD_SHARE = 0.35
+# Below this a float16 gradient is within a few halvings of zero.
+_FLOAT16_TINY = 1e-4
+
+
+class Block(NamedTuple):
+    cause: Cause | None
+    harmless: bool = False
+    """True if it is expected, or will be gone after an update or with other random draws."""
+
+
+def derivative_reason(op: Op) -> str | None:
+    """Why this kind of operation can have no slope, and what to do about it."""
+    if op.single:
+        return (
+            "It works along an axis of length one, so its result does not depend on its input. "
+            "Check its dim argument and the input's shape."
+        )
+    if op.base in known.ROUNDING:
+        return (
+            "Its derivative is zero everywhere. Compute the loss before it, or use a "
+            "straight-through estimator."
+        )
+    if op.base in known.CLAMPS:
+        return (
+            "Its input lies outside the bounds, where the derivative is zero. Start inside them, "
+            "or use a smooth bound such as sigmoid or softplus."
+        )
+    if op.base in known.RECTIFIERS:
+        return (
+            "Its input lies where it is flat, so these units are dead. Lower the learning rate, "
+            "check the initial biases and the scale of the input, or use LeakyReLU."
+        )
+    if op.base in known.SQUASHERS or op.base in ("softmax", "softmin"):
+        return (
+            "It is saturated: its input is so large that the derivative vanishes. Normalise or "
+            "scale down its input, or start with smaller weights."
+        )
+    if op.base in known.MASKS:
+        return "Its condition leaves these elements out. Check the mask, and its polarity."
+    return None
+
+
+def _is_zero(value: Value) -> bool:
+    return bool(value.reading and value.reading.zero)
+
+
+class Blocks:
+    def __init__(self, tape: Tape, graph: Graph) -> None:
+        self.tape = tape
+        self.graph = graph
+
+    def blame(self, name: str) -> Block:
+        """Why a parameter that is in the graph got nothing, or only zeros."""
+        leaves = self.graph.leaves[name]
+        if not all(leaf.empty for leaf in leaves):
+            return Block(None)
+        blocks = []
+        for node in toward_loss(leaves, lambda edge: edge.sender.empty):
+            live = [edge for edge in node.arrivals if not edge.empty]
+            if live:
+                blocks.append(self._cancelled(live))
+            blocks += [
+                self._stopped(edge, name)
+                for edge in node.arrivals
+                if edge.empty and not edge.sender.empty
+            ]
+        # Every path is blocked, and one that opens by itself is enough.
+        return max(blocks, key=lambda b: (b.harmless, bool(b.cause)), default=Block(None))
+
+    def dead_units(self, name: str) -> Cause | None:
+        """The operation between this layer and the next that drops most of the gradient."""
+        gate = self.narrowest_gate(name)
+        if gate is None:
+            return self.blame(name).cause
+        reason = derivative_reason(gate.sender.op) or (
+            "Its other factor is zero for these units. Check that mask or gate."
+        )
+        return gate.sender.op.site.cause(gate.sender.op.name, reason)
+
+    def narrowest_gate(self, name: str) -> Edge | None:
+        own = self.tape.sources.get(name)
+
+        def same_layer(edge: Edge) -> bool:
+            op = edge.sender.op
+            if op.base in known.GATES or op.base not in known.PRODUCTS:
+                return op.base not in known.SOFTMAXES
+            return any(value is own or (value.op and own in value.op.inputs) for value in op.inputs)
+
+        for node in toward_loss(self.graph.leaves[name], same_layer):
+            for edge in node.arrivals:
+                taken = sum(reading.nonzero or 0 for reading in edge.sender.taken)
+                passed = edge.reading.nonzero if edge.reading else None
+                if edge.sender.op.base not in known.GATES or passed is None or not taken:
+                    continue
+                assert edge.reading is not None
+                size = sum(reading.size for reading in edge.sender.taken)
+                if passed / edge.reading.size < _DEAD_SHARE * taken / size:
+                    return edge
+        return None
+
+    def _cancelled(self, edges: list[Edge]) -> Block:
+        """Gradients arrive, and their sum is zero."""
+        if len(edges) == 1:
+            return Block(None)  # A tensor hook replaced the gradient.
+        ops = [node.op for edge in edges for node in _run_up(edge.sender)]
+        for op in ops:
+            if op.single:
+                return Block(op.site.cause(op.name, derivative_reason(op) or ""))
+        last = max((edge.sender.op for edge in edges), key=lambda op: op.index)
+        reason = "A tensor enters twice, and the two gradients cancel. Check both operands."
+        return Block(last.site.cause(last.name, reason))
+
+    def _stopped(self, edge: Edge, name: str) -> Block:
+        op = edge.sender.op
+        if not op.site.lines:
+            return Block(None)
+        if op.custom:
+            returned = "None" if edge.absent else "zeros"
+            reason = f"Its backward returns {returned} for this input. Return the gradient there."
+            return Block(op.site.cause(op.name, reason))
+        if reason := derivative_reason(op):
+            solved = op.base in known.HINGES and all(map(_is_zero, self.tape.losses))
+            chance = op.base in known.MASKS and self._is_random(op.inputs)
+            return Block(op.site.cause(op.name, reason), solved or chance)
+        own = self.tape.sources.get(name)
+        zeros = [value for value in op.inputs if _is_zero(value)]
+        if role_of(name) == "bias" and own in op.inputs and op.base != "mul":
+            reason = "A later norm or softmax cancels any constant shift. The bias can be removed."
+            return Block(op.site.cause(op.name, reason), harmless=True)
+        # A zero bias is added, not multiplied.
+        factors = [v for v in zeros if v is not own and role_of(v.name) != "bias"]
+        if factors:
+            return self._zero_factor(op, factors)
+        if op.base in ("mul", "multiply") and 0 in op.numbers:
+            return Block(op.site.cause(op.name, "It multiplies by zero. Check that coefficient."))
+        half = edge.reading and edge.reading.dtype == torch.float16
+        if half and max(reading.peak for reading in edge.sender.taken) * _scale(op) < _FLOAT16_TINY:
+            reason = (
+                "The gradient underflows float16 here. Use a GradScaler, or bfloat16, which has "
+                "the range of float32."
+            )
+            return Block(op.site.cause(op.name, reason))
+        reason = "It takes a gradient in and passes zeros on. Check the values that it is given."
+        solved = op.base in known.HINGES and all(map(_is_zero, self.tape.losses))
+        return Block(op.site.cause(op.name, reason), solved or op.base in known.RANDOM)
+
+    def _zero_factor(self, op: Op, factors: list[Value]) -> Block:
+        """Follow an all-zero operand back to where it became zero."""
+        roots, seen = [], set(factors)
+        for value in factors:
+            earlier = [v for v in value.op.inputs if _is_zero(v)] if value.op else []
+            if not earlier:
+                roots.append(value)
+            factors += set(earlier) - seen
+            seen.update(earlier)
+        names = sorted(root.name for root in roots if root.origin == "parameter")
+        if any(not leaf.empty for name in names for leaf in self.graph.leaves.get(name, ())):
+            reason = f"{describe(names, ())} is still zero. Its first update opens this path."
+            return Block(op.site.cause(op.name, reason), harmless=True)
+        made = [root.op for root in roots if root.op]
+        for maker in made:
+            if maker.base not in known.MASKS and (flat := derivative_reason(maker)):
+                return Block(maker.site.cause(maker.name, flat), self._is_random(roots))
+        if names:
+            reason = (
+                "A factor is all zero and gets no gradient itself, so it stays zero. Start at "
+                "least one factor of the product away from zero."
+            )
+        else:
+            where = next((f" (from {m.name}, line {m.site.lines[0].lineno})" for m in made), "")
+            reason = f"Its other operand is all zero{where}. Check that input, mask or coefficient."
+        return Block(op.site.cause(op.name, reason), self._is_random(roots))
+
+    def _is_random(self, values: list[Value]) -> bool:
+        """Whether one of these is a random mask, as in stochastic depth."""
+        for value in values:
+            past = ancestry([value])
+            drawn = any(v.op and v.op.base in known.RANDOM for v in past)
+            if drawn and not any(v.origin == "parameter" for v in past):
+                return True
+        return False
+
+
+def _scale(op: Op) -> float:
+    """The constant by which an operation scales a gradient down, if it has one."""
+    return min([1.0, *map(abs, op.numbers)]) if op.base == "mul" else 1.0
+
+
+def _run_up(node: Node) -> Iterator[Node]:
+    """A node and those after it, as long as each has a single consumer, up to a few."""
+    for _ in range(4):
+        yield node
+        if len(node.arrivals) != 1:
+            return
+        node = node.arrivals[0].sender
