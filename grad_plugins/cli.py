@@ -1,6 +1,7 @@
 """The ``grad-plugins`` command: the views of a saved record, from a shell."""
 
 import argparse
+import io
 import json
 import math
 import os
@@ -35,8 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and give its exit status."""
     options = vars(_parser().parse_args(argv))
     run, file = options.pop("run"), options.pop("file").expanduser()
-    file = file / "record.npz" if file.is_dir() else file
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        file = file / "record.npz" if file.is_dir() else file
         record = Record.load(file)
         output = options.get("output")
         if output and output.expanduser().resolve() == file.resolve():
@@ -62,13 +65,11 @@ def _show(record: Record, as_json: bool = False, **options: Any) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    console = Console()
-    words = summary(record, **options).encode(console.encoding, "backslashreplace")
-    text = Text(words.decode(console.encoding))
+    text = Text(summary(record, **options))
     text.highlight_regex(r"\A.*", "bold red" if record.findings else "bold")
     text.highlight_regex(rf"(?m)^({'|'.join(KINDS)}):", "bold red")
     text.highlight_regex(rf"\b({'|'.join(WORDS[fault] for fault in FAULTS)})\b", "yellow")
-    console.print(text, soft_wrap=True)
+    Console().print(text, soft_wrap=True)
 
 
 def _as_data(record: Record, step: int | None = None, **selection: Any) -> dict[str, Any]:

@@ -82,9 +82,8 @@ def _sparklines(record: Record, layers: list[Layer]) -> Iterator[Sparkline]:
     low, high = np.fmin.reduce(level), np.fmax.reduce(level)
     # At least one decade, so that a steady layer looks steady.
     heights = HEIGHT / 2 - (HEIGHT - 4) * (level - (low + high) / 2) / np.maximum(high - low, 1)
-    for height, state in zip(
-        np.nan_to_num(heights).round().astype(int).T, cells.state.T, strict=True
-    ):
+    faults = {fault: cells.has(fault) for fault in FAULTS}
+    for index, height in enumerate(np.nan_to_num(heights).round().astype(int).T):
         line = "".join(
             f"M{start} {height[start]} "
             + " ".join(f"{x}.5 {y}" for x, y in enumerate(height[start:end].tolist(), start))
@@ -94,12 +93,12 @@ def _sparklines(record: Record, layers: list[Layer]) -> Iterator[Sparkline]:
         bars = {
             fault.name.lower(): "".join(
                 f"M{start} {_BARS[fault][0]}H{end}v{_BARS[fault][1]}H{start}z"
-                for start, end in _runs(state == fault)
+                for start, end in _runs(where[:, index])
             )
-            for fault in FAULTS
-            if fault in state
+            for fault, where in faults.items()
+            if where[:, index].any()
         }
-        yield Sparkline(len(state), line, bars)
+        yield Sparkline(len(height), line, bars)
 
 
 def _runs(flags: np.ndarray) -> list[list[int]]:

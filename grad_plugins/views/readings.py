@@ -15,7 +15,7 @@ _TURN = 32
 
 
 class State(IntEnum):
-    """What a gradient is. Where several are shown as one, the highest wins."""
+    """What one parameter's gradient is at one step."""
 
     IDLE = 0
     FINE = 1
@@ -55,9 +55,9 @@ def states(stats: Mapping[str, np.ndarray]) -> np.ndarray:
 def pooled(stats: Mapping[str, np.ndarray], layers: Sequence[Layer]) -> dict[str, np.ndarray]:
     """Turn the last axis from parameters into layers.
 
-    Beside the statistics, "state" is each layer's worst and "fine" whether any of it is fine.
+    Beside the statistics, "states" has bit ``1 << state`` set for each ``State`` in a layer.
     """
-    stats = {**stats, "state": states(stats)}
+    stats = {**stats, "states": 1 << states(stats)}
     by_size: dict[int, list[int]] = {}
     for index, layer in enumerate(layers):
         by_size.setdefault(len(layer.columns), []).append(index)
@@ -67,8 +67,7 @@ def pooled(stats: Mapping[str, np.ndarray], layers: Sequence[Layer]) -> dict[str
         columns = np.array([layers[index].columns for index in indices])
         members = {stat: values[..., columns] for stat, values in stats.items()}
         part = pool(members) if size > 1 else {k: v[..., 0] for k, v in members.items()}
-        part["state"] = members["state"].max(-1)
-        part["fine"] = (members["state"] == State.FINE).any(-1)
+        part["states"] = np.bitwise_or.reduce(members["states"], -1)
         for stat, values in part.items():
             if stat not in result:
                 result[stat] = np.empty((*values.shape[:-1], len(layers)), values.dtype)

@@ -15,7 +15,7 @@ from grad_plugins.views.summary import headline, verdict
 
 
 def write_report(record: Record, path: str | os.PathLike[str]) -> Path:
-    """Write the verdict, findings, notes, both plots, the module tree and the sound. Gives ``path``."""
+    """Write the verdict, findings, notes, plots, module tree and sound, and return the path."""
     import jinja2
 
     environment = jinja2.Environment(

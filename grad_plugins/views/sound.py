@@ -125,7 +125,7 @@ def sonify(
         )
 
     cycles = np.minimum(_hertz(norms.values, pitch, base_pitch) / sample_rate, _HIGHEST)
-    wav = _wav(cycles, norms.state == State.NONFINITE, tone, gap, sample_rate)
+    wav = _wav(cycles, norms.has(State.NONFINITE), tone, gap, sample_rate)
     sound = Sound(wav, [layer.label() for layer in chosen], steps, seconds)
     if path is not None:
         sound.save(path)

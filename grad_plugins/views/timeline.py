@@ -39,22 +39,23 @@ class Timeline(NamedTuple):
 
     Attributes:
         values: The statistic; NaN where it is not known or not finite.
-        state: The worst ``State``.
-        fine: Whether any part had a usable gradient.
+        states: Bit ``1 << state`` for each ``State`` that occurred.
     """
 
     values: np.ndarray
-    state: np.ndarray
-    fine: np.ndarray
+    states: np.ndarray
+
+    def has(self, state: State) -> np.ndarray:
+        """Where some part was in this state."""
+        return self.states & (1 << state) > 0
 
     def peaks(self, spans: Windows) -> "Timeline":
-        """One row per window, with its largest value and worst state, so that spikes survive."""
+        """One row per window, with its largest value and all its states, so spikes survive."""
         high = np.fmax.reduceat(self.values, spans.starts)
         low = np.fmin.reduceat(self.values, spans.starts)
         return Timeline(
             np.where(-low > high, low, high)[spans.nearest],
-            np.maximum.reduceat(self.state, spans.starts)[spans.nearest],
-            np.logical_or.reduceat(self.fine, spans.starts)[spans.nearest],
+            np.bitwise_or.reduceat(self.states, spans.starts)[spans.nearest],
         )
 
     def across_turns(self, optimizer_index: np.ndarray) -> "Timeline":
@@ -62,8 +63,8 @@ class Timeline(NamedTuple):
         optimizers, turn = np.unique(optimizer_index, return_inverse=True)
         if len(optimizers) == 1:
             return self
-        owns = np.zeros((len(optimizers), self.state.shape[1]), bool)
-        np.logical_or.at(owns, turn, self.state != State.IDLE)
+        owns = np.zeros((len(optimizers), self.states.shape[1]), bool)
+        np.logical_or.at(owns, turn, self.states != 1 << State.IDLE)
         return Timeline(*(_hold(part, owns[turn]) for part in self))
 
 
@@ -80,8 +81,8 @@ def timeline(record: Record, layers: Sequence[Layer], stat: str = "norm") -> Tim
     blocks = []
     for start in range(0, len(record.steps), rows):
         block = pooled({k: v[start : start + rows] for k, v in record.stats.items()}, layers)
-        blocks.append((block[stat], block["state"], block["fine"]))
-    values, state, fine = map(np.concatenate, zip(*blocks, strict=True))
+        blocks.append((block[stat], block["states"]))
+    values, states = map(np.concatenate, zip(*blocks, strict=True))
     if stat in SAMPLED:
-        values = np.where(fine, _hold(values, ~np.isnan(values)), np.nan)
-    return Timeline(np.where(np.isfinite(values), values, np.nan), state, fine)
+        values = np.where(states == 1 << State.IDLE, np.nan, _hold(values, ~np.isnan(values)))
+    return Timeline(np.where(np.isfinite(values), values, np.nan), states)

@@ -1,9 +1,8 @@
-"""What both plots share: the figure, its title, and the labels of its axes."""
+"""What both plots share: the figure, its title, and its log scales."""
 
 import io
 import math
 import textwrap
-from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,15 +14,12 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from grad_plugins.record import Record
-from grad_plugins.record.names import plain
-from grad_plugins.views.layers import Layer, shorten
 from grad_plugins.views.summary import headline
 
 ALARM = "#b3261e"
 FAINT = "#6b6b6b"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False, "fontsize": 8}
 """For all text, since a layer's name may hold a dollar sign."""
-_POINTS_PER_LABEL = 10.5
 
 
 def axes(ax: Axes | None, height: float) -> tuple[Figure, Axes]:
@@ -106,39 +102,14 @@ def set_ticks(axis: Axis, ticks: dict[float, str]) -> None:
     axis.set_ticks([], minor=True)
 
 
-def label_layers(
-    ax: Axes, layers: Sequence[Layer], kinds: Sequence[Counter[str]], share: float = 1
-) -> None:
-    """Name as many layers as fit in that share of the height, first those with a finding."""
-    room = max(2, share * ax.bbox.height / ax.figure.dpi * 72 / _POINTS_PER_LABEL)
-    gap = math.ceil(len(layers) / room)
-    free = np.ones(len(layers), bool)
-    shown = []
-    troubled = [row for row, found in enumerate(kinds) if found]
-    for row in (*troubled, len(layers) - 1, *range(len(layers))):
-        if free[row]:
-            free[max(0, row - gap + 1) : row + gap] = False
-            shown.append(row)
-    ticks = {row: layers[row].label(40) for row in sorted(shown)}
-    for row in ticks.keys() & troubled:
-        ticks[row] += f" [{shorten(plain(', '.join(kinds[row])), 30)}]"
-    ax.set_yticks(list(ticks), list(ticks.values()), **LITERAL)
-    for row, label in zip(ticks, ax.get_yticklabels(), strict=True):
-        if kinds[row]:
-            label.set_color(ALARM)
-    ax.set_ylim(len(layers) - 0.5, -0.5)
-    hidden = f" ({len(ticks)} of {len(layers):,} rows named)" * (gap > 1)
-    ax.set_ylabel(f"model order, first at the top{hidden}", color=FAINT, **LITERAL)
-
-
 def legend(ax: Axes, handles: Sequence[Any]) -> None:
     """Under the axes, where it hides no data."""
     ax.legend(
         handles=handles,
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
-        borderaxespad=4.2,
-        ncols=max(1, min(4, int(ax.bbox.width / ax.figure.dpi / 1.7))),
+        borderaxespad=5.4,
+        ncols=max(1, min(4, int(ax.bbox.width / ax.figure.dpi / 1.5))),
         frameon=False,
         fontsize=8,
     )

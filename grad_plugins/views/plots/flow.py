@@ -13,10 +13,13 @@ from matplotlib.patches import Patch
 from grad_plugins.record import Record
 from grad_plugins.views.layers import Depth, Globs, blamed, choose
 from grad_plugins.views.plots import figure as draw
+from grad_plugins.views.plots.labels import label_layers
 from grad_plugins.views.readings import COLOURS, WORDS, State, pooled, snapshot
 
 _MARKERS = {State.IDLE: "s", State.MISSING: "D", State.ZERO: "o", State.NONFINITE: "X"}
-_LANE = 0.085
+_MOST_JOINED = 150
+"""Layers past which a line from mean to mean is a scribble."""
+_LANE = 0.12
 """The width of a lane, as a share of the log axis."""
 
 
@@ -50,12 +53,13 @@ def plot_flow(
     stats = pooled(moment.stats, chosen)
     mean, largest = draw.drawable(stats["mean_abs"]), draw.drawable(stats["max_abs"])
     rows = np.arange(len(chosen))
-    size = float(np.clip(300 / len(chosen), 1.5, 5))
+    size = float(np.clip(400 / len(chosen), 2, 5))
 
     ax.set_xscale("log")
-    ax.hlines(rows, mean, largest, color="#c6dbef", linewidth=min(size, 2))
+    ax.hlines(rows, mean, largest, color="#c6dbef", linewidth=min(size / 3, 2))
+    style = "o-" if len(chosen) <= _MOST_JOINED else "o"
     handles: list[Artist] = [
-        *ax.plot(mean, rows, "o-", color=COLOURS[State.FINE], ms=size, lw=0.8, label="mean"),
+        *ax.plot(mean, rows, style, color=COLOURS[State.FINE], ms=size, lw=0.8, label="mean"),
         *ax.plot(largest, rows, ">", color="#41a5b4", ms=size, label="largest"),
     ]
     counts = np.array([moment.counts(layer) for layer in chosen])
@@ -63,7 +67,7 @@ def plot_flow(
     kinds = blamed(record.names, chosen, moment.findings)
     handles += _shade(ax, kinds)
 
-    draw.label_layers(ax, chosen, kinds)
+    label_layers(ax, chosen, kinds)
     draw.legend(ax, handles)
     draw.entitle(ax, record, f"Gradient flow at {moment.when}{draw.of_role(only)}")
     ax.set_xlabel("absolute gradient (log scale)", fontsize=9)
@@ -75,8 +79,10 @@ def _lanes(ax: Axes, counts: np.ndarray, low: int, high: int) -> list[Artist]:
     """Give each state that occurs a lane: NaN beyond the largest values, the rest below zero."""
     width = _LANE * (high - low)
     left, right = low - width / 2, high + width / 2
-    ticks = draw.powers(low, high, most=8) if counts[:, State.FINE].any() else {}
+    narrow = ax.bbox.width / ax.figure.dpi < 5.5
+    ticks = draw.powers(low, high, most=4 if narrow else 8) if counts[:, State.FINE].any() else {}
     handles: list[Artist] = []
+    partial = False
     for state in (State.ZERO, State.MISSING, State.IDLE, State.NONFINITE):
         rows = np.flatnonzero(counts[:, state])
         if not len(rows):
@@ -87,9 +93,8 @@ def _lanes(ax: Axes, counts: np.ndarray, low: int, high: int) -> list[Artist]:
             start = left = left - width
         ax.axvspan(10**start, 10 ** (start + width), color=COLOURS[state], alpha=0.13, lw=0)
         middle = 10 ** (start + width / 2)
-        ticks[middle] = "\n".join(WORDS[state].split(" ", 1))
         whole = counts[rows, state] == counts[rows].sum(1)
-        ax.scatter(
+        marks = ax.scatter(
             np.full(len(rows), middle),
             rows,
             s=34,
@@ -99,9 +104,14 @@ def _lanes(ax: Axes, counts: np.ndarray, low: int, high: int) -> list[Artist]:
             label=WORDS[state],
             zorder=3,
         )
-        if not whole.all():
-            label = "hollow: part of the layer"
-            handles = [Line2D([], [], marker="o", ls="", color=draw.FAINT, mfc="none", label=label)]
+        partial |= not whole.all()
+        if narrow:
+            handles.append(marks)
+        else:
+            ticks[middle] = "\n".join(WORDS[state].split(" ", 1))
+    if partial:
+        label = "hollow: part of the layer"
+        handles.append(Line2D([], [], marker="o", ls="", color=draw.FAINT, mfc="w", label=label))
     draw.set_ticks(ax.xaxis, ticks)
     ax.set_xlim(10**left, 10**right)
     return handles

@@ -6,7 +6,13 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap, LogNorm, Normalize, SymLogNorm
+from matplotlib.colors import (
+    LinearSegmentedColormap,
+    ListedColormap,
+    LogNorm,
+    Normalize,
+    SymLogNorm,
+)
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
@@ -18,13 +24,26 @@ from grad_plugins.record.record import STATS
 from grad_plugins.views.layers import Depth, Globs, blamed, choose, merge
 from grad_plugins.views.plots import curves
 from grad_plugins.views.plots import figure as draw
+from grad_plugins.views.plots.labels import label_layers
 from grad_plugins.views.readings import COLOURS, FAULTS, WORDS, State
 from grad_plugins.views.timeline import Timeline, timeline, windows
 
 # Every cell keeps a pixel or more, so that drawing never drops a fault.
-_MOST_BANDS, _MOST_WINDOWS = 160, 300
+_MOST_BANDS, _MOST_WINDOWS = 120, 300
 _SHADES = ListedColormap(colormaps["YlGnBu"](np.linspace(0.12, 1, 256)))
+_SIGNED = LinearSegmentedColormap.from_list(
+    "signed", ["#00441b", "#74c476", "w", "#6baed6", "#08306b"]
+)
 _SHARES = ("zero_fraction", "has_grad", "trainable")
+
+
+def _slices(bits: int) -> np.ndarray:
+    """A cell from top to bottom, in twelfths, shared equally among its up to four states."""
+    present = [state for state in (State.FINE, *FAULTS) if bits & 1 << state] or [State.IDLE]
+    return np.repeat(present, 12 // len(present))
+
+
+_SLICES = np.array([_slices(bits) for bits in range(1 << len(State))], np.int8)
 
 
 def plot_history(
@@ -55,30 +74,36 @@ def plot_history(
         return draw.nothing(ax)
     figure, ax = draw.axes(ax, min(5 + 0.15 * len(chosen), 10))
     tall = ax.bbox.height / figure.dpi
-    panel = min(0.85, tall / 5)
-    share = 1 - (2 * panel + 0.3) / tall
-    bands = merge(chosen, int(np.clip(share * ax.bbox.height / 3.5, 1, _MOST_BANDS)))
+    panel = min(0.85, tall / 6)
+    share = 1 - 2.3 * panel / tall
+    bands = merge(chosen, int(np.clip(share * ax.bbox.height / 6, 1, _MOST_BANDS)))
     spans = windows(record.steps, int(np.clip(ax.bbox.width / 2.5, 1, _MOST_WINDOWS)))
     cells = timeline(record, bands, stat).across_turns(record.optimizer_index).peaks(spans)
 
     room = make_axes_locatable(ax)
-    loss_ax, norm_ax = (room.append_axes("top", panel, pad=0.1, sharex=ax) for _ in range(2))
+    size = f"{100 * panel / (share * tall)}%"
+    loss_ax, norm_ax = (room.append_axes("top", size, pad=0.1, sharex=ax) for _ in range(2))
+    bar = room.append_axes("right", 0.14, pad=0.1)
+    if cell := ax.get_subplotspec():
+        # A constrained layout makes room only for the labels of axes that are on its grid.
+        for added in (loss_ax, norm_ax, bar):
+            added.set_subplotspec(cell)
     start = record.steps[0] - 0.5
     extent = (start, start + spans.width * len(spans.nearest), len(bands) - 0.5, -0.5)
-    handles = _heat_map(ax, room.append_axes("right", 0.14, pad=0.1), cells, stat, extent)
+    handles = _heat_map(ax, bar, cells, stat, extent)
     handles += curves.total_norm(norm_ax, record)
     curves.loss(loss_ax, record)
     margin = 0.006 * (extent[1] - start)
     ax.set_xlim(start - margin, extent[1] + margin)
     curves.events([norm_ax, loss_ax], record)
 
-    draw.label_layers(ax, bands, blamed(record.names, bands, record.findings), share)
+    label_layers(ax, bands, blamed(record.names, bands, record.findings), share)
     ax.xaxis.set_major_locator(
         MaxNLocator("auto", integer=True, min_n_ticks=1, steps=[1, 2, 5, 10])
     )
     ax.xaxis.set_major_formatter("{x:,.0f}")
     ax.tick_params(labelsize=8)
-    squeezed = f" (a cell shows the largest of {spans.width:,})" * (spans.width > 1)
+    squeezed = f" (a cell shows the largest value in {spans.width:,} steps)" * (spans.width > 1)
     ax.set_xlabel(f"step{squeezed}", fontsize=9)
     if handles:
         draw.legend(ax, handles)
@@ -87,34 +112,37 @@ def plot_history(
 
 
 def _heat_map(ax: Axes, bar: Axes, cells: Timeline, stat: str, extent: Any) -> list[Artist]:
-    values = cells.values
+    """The values, and over them the states that no value stands for."""
+    values, states = cells
     scale, shades, ticks = _scale(values, stat)
-    shown = values
-    marks = np.where(cells.state == State.FINE, np.nan, cells.state)
     if isinstance(scale, LogNorm):
-        shown = draw.drawable(values)
-        marks[(values == 0) & (cells.state == State.FINE)] = State.ZERO
+        states = np.where(values == 0, states | 1 << State.ZERO, states)
+        values = draw.drawable(values)
     place: dict[str, Any] = {"extent": extent, "aspect": "auto", "interpolation": "nearest"}
-    image = ax.imshow(shown.T, shades, scale, origin="upper", **place)
+    image = ax.imshow(values.T, shades, scale, origin="upper", **place)
     ax.figure.colorbar(image, bar).set_label(stat, **{**draw.LITERAL, "fontsize": 9})
     draw.set_ticks(bar.yaxis, ticks)
 
-    # Two half rows for each band: a fault in only a part of a cell takes only its lower half.
-    partial = np.isin(marks, FAULTS) & cells.fine & ~np.isnan(shown)
-    halves = marks.T.repeat(2, axis=0)
-    halves[::2][partial.T] = np.nan
+    faulty = states >= 1 << min(FAULTS)
+    states = np.where(faulty & np.isnan(values), states & ~(1 << State.FINE), states)
+    slices = _SLICES[states]
+    marks = np.ma.masked_equal(slices.reshape(len(states), -1).T, State.FINE)
     palette = ListedColormap([COLOURS[state] for state in State])
-    ax.imshow(halves, palette, Normalize(-0.5, len(State) - 0.5), origin="upper", **place)
+    ax.imshow(marks, palette, Normalize(-0.5, len(State) - 0.5), origin="upper", **place)
     ax.grid(False)
+    # NaN often lasts a single step, and a cell of two pixels is easy to miss.
+    window, band = np.nonzero(cells.has(State.NONFINITE))
+    steps = extent[0] + (window + 0.5) * (extent[1] - extent[0]) / len(states)
+    ax.plot(steps, band, "s", ms=3.5, color=COLOURS[State.NONFINITE])
 
     handles: list[Artist] = [
         Patch(color=COLOURS[state], label=word)
         for state, word in WORDS.items()
-        if (marks == state).any()
+        if (slices == state).any()
     ]
-    if partial.any():
-        handles.append(Patch(visible=False, label="half height: only in part"))
-    if (np.isnan(marks) & np.isnan(shown)).any():
+    if (slices[..., 0] != slices[..., -1]).any():
+        handles.append(Patch(visible=False, label="a split cell holds a mix"))
+    if (cells.has(State.FINE) & ~faulty & np.isnan(values)).any():
         handles.append(Patch(fill=False, edgecolor=draw.FAINT, label="not sampled"))
     return handles
 
@@ -130,5 +158,5 @@ def _scale(values: np.ndarray, stat: str) -> tuple[Normalize, Any, dict[float, s
         low = max(low, high - 4)
         above = draw.powers(low + 1, high, most=4)
         ticks = {0: "0", **above, **{-value: f"-{text}" for value, text in above.items()}}
-        return SymLogNorm(10.0**low, vmin=-(10.0**high), vmax=10.0**high), "BrBG", ticks
+        return SymLogNorm(10.0**low, vmin=-(10.0**high), vmax=10.0**high), _SIGNED, ticks
     return LogNorm(10.0**low, 10.0**high), _SHADES, draw.powers(low, high, most=8)

@@ -1,0 +1,113 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import synthetic
+
+from grad_plugins import Record, summary
+from grad_plugins.views.summary import verdict
+
+
+def row(text, name):
+    return next(
+        line for line in text.split("Gradients at")[1].splitlines() if line.startswith(name)
+    )
+
+
+def test_verdict_then_findings_then_table_then_notes(capsys):
+    record = synthetic.broken()
+    text = summary(record)
+    parts = [verdict(record), *map(str, record.findings), "mean|g|", record.notes[0]]
+    places = [text.index(part) for part in parts]
+    assert places[0] == 0 and places == sorted(places)
+    assert text.isascii() and capsys.readouterr().out == ""
+
+
+def test_verdicts():
+    assert verdict(Record.empty()) == "No steps were recorded."
+    healthy = "No gradient problems found. Watched 4 parameters up to step 59."
+    assert verdict(synthetic.healthy()) == healthy
+    broken = verdict(synthetic.broken())
+    assert broken.startswith("4 gradient problems: missing, zero, spike (cleared), nonfinite.")
+    assert broken.endswith("Stopped: nonfinite gradient at step 59.")
+
+
+def test_the_numbers_are_the_records():
+    record = synthetic.healthy()
+    node, sample = record.tree(25)["classifier"], record.tree(21)["classifier"]
+    numbers = [f"{value:.1e}" for value in (node.norm, node.mean_abs, node.max_abs)]
+    expected = ["classifier", "4.16k", *numbers, "0%", f"{sample.update_ratio:.1e}"]
+    assert row(summary(record, step=25), "classifier").split() == expected
+
+
+@pytest.mark.parametrize("parameters", [4, 150, 1000, 10_000])
+def test_any_model_fits_one_screen(parameters):
+    lines = summary(synthetic.healthy(parameters, 3)).splitlines()
+    assert len(lines) <= 24 and max(map(len, lines)) <= 80
+
+
+@pytest.mark.parametrize(
+    ("what", "word"),
+    [
+        (0, "all zero"),
+        ("missing", "no gradient"),
+        ("nonfinite", "NaN or inf"),
+        ("frozen", "not trained"),
+    ],
+)
+def test_a_state_shows_without_a_finding_and_inside_a_group(what, word):
+    record = synthetic.healthy(1000, 3)
+    synthetic.plant(record, what, "head")
+    synthetic.plant(record, what, "blocks.0.norm1.bias")
+    text = summary(record)
+    assert row(text, "head").endswith(word)
+    assert row(text, "blocks.0 to 4").endswith(f"{word} (1/60)")
+
+
+def test_a_routine_overflow_is_passed_over():
+    record = synthetic.healthy()
+    synthetic.plant(record, "nonfinite", rows=-1)
+    record.skipped[-1] = True
+    assert "at step 58 (step 59 overflowed and was skipped)" in summary(record)
+    assert "NaN" not in summary(record)
+    assert "NaN or inf" in summary(record, step=59)
+
+
+def test_a_fatal_nan_is_shown_with_the_numbers_before_it():
+    text = summary(synthetic.broken())
+    assert "step 58, the last finite one (NaN or inf at step 59)" in text
+    cells = row(text, "blocks.0.norm1").split()
+    assert np.isfinite(float(cells[2])) and cells[-1] == "nonfinite"
+
+
+def test_a_finding_marks_the_table_only_while_it_stands():
+    record = synthetic.broken()
+    marked = [row(summary(record, step=s), "head").endswith("spike") for s in (29, 30, 31, None)]
+    assert marked == [False, True, False, False]
+
+
+def test_both_sides_of_a_gan_are_shown():
+    text = summary(synthetic.alternating())
+    assert "steps 58 to 59" in text and "not trained" not in text
+
+
+def test_it_displays_as_text_and_escapes_what_users_wrote():
+    text = summary(synthetic.odd())
+    assert isinstance(text, str) and repr(text) == text
+    assert text.replace("\n", "").isprintable()
+    assert "<script>" in text and "<script>" not in text._repr_html_()
+
+
+@pytest.mark.parametrize("name", synthetic.awkward())
+def test_awkward_records(name):
+    record = synthetic.awkward()[name]
+    assert summary(record).startswith(verdict(record))
+
+
+def test_text_views_import_nothing_heavy():
+    code = (
+        "import sys, grad_plugins.cli, grad_plugins.views.report, grad_plugins.views.summary;"
+        "print(*{'torch', 'matplotlib', 'rich', 'jinja2'} & set(sys.modules), end='')"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]) == b""
