@@ -1,5 +1,6 @@
 """``explain``: the problems that one pass is enough to be sure of."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,7 +18,6 @@ from grad_plugins.trace.nonfinite import Origins
 from grad_plugins.trace.probe import is_local
 from grad_plugins.trace.single_pass import traced_pass
 from grad_plugins.trace.tracer import Trace
-from grad_plugins.trace.zero import Blocks
 
 # With fewer units, or fewer values for each, most of a healthy layer can be off by chance.
 _MIN_UNITS = 16
@@ -93,9 +93,9 @@ class _Rules:
     def _blocked(self, kind: str, names: list[str], has: str) -> Iterator[Finding]:
         groups = defaultdict(list)
         for name in names:
-            cause, harmless = self.trace.block(name)
+            cause, harmless = self.trace.blocks.blame(name)
             if cause and cause.op == NEVER_CALLED:
-                harmless = self.trace.cuts.is_routed(cause.module)
+                harmless = self.trace.blocks.cuts.is_routed(cause.module)
             if not harmless:
                 groups[cause].append(name)
         for group, cause in self.trace.merge(groups):
@@ -107,7 +107,7 @@ class _Rules:
         return [n for n in live if n in chosen or (role_of(n) == "bias" and module_of(n) in layers)]
 
     def _dead_units(self, live: list[str]) -> Iterator[Finding]:
-        blocks = Blocks(self.trace.tape, self.trace.graph)
+        blocks = self.trace.blocks
         for name in live:
             grad = self.parameters[name].grad
             if grad is None or grad.ndim < 2 or grad.layout != torch.strided or not is_local(grad):
@@ -135,22 +135,12 @@ class _Rules:
             name
             for name in weak
             if (change := self.gains.steepest([name], shrinking=True))
-            and change.total < limit
-            and not self._starts_small(change)
+            and _unintended(change) < limit
         ]
         if starved and (change := self.gains.steepest(starved, shrinking=True)):
             ratio = min(norms[name] for name in starved) / strongest
             has = f"a gradient as small as {ratio:.1e} of the strongest layer's"
             yield self._finding("vanishing", self._with_siblings(starved, live), has, change.cause)
-
-    def _starts_small(self, change: Change) -> bool:
-        """Whether one factor that is learning, such as a layer scale, accounts for the loss."""
-        factors = [value for value in change.op.inputs if value.reading]
-        return change.op.base in known.PRODUCTS | known.NORMS and (
-            change.total / change.gain >= self.thresholds.vanishing_ratio
-            and not change.op.single
-            and bool(factors)
-        )
 
     def _exploding(self, live: list[str]) -> Iterator[Finding]:
         # One pass has no earlier step to compare with, so it takes far more to be sure.
@@ -161,3 +151,19 @@ class _Rules:
             worst = max(grown.values(), key=lambda change: change.total)
             has = f"a gradient that grows {worst.total:.1e} times on its way from the loss"
             yield self._finding("exploding", list(grown), has, worst.cause)
+
+
+def _unintended(change: Change) -> float:
+    """A path's gain without the scales that are small by design.
+
+    Those are learnable gains, such as layer scales, and any one other factor, such as a loss's
+    coefficient or a head that starts near zero.
+    """
+    total, factors = 0.0, [0.0]
+    for op, step in change.steps.items():
+        scales = not op.single and op.base in known.PRODUCTS | known.NORMS
+        learnt = any(value.origin == "parameter" for value in op.inputs)
+        if not (scales and learnt and op.base in known.NORMS | {"mul"} and step < 0):
+            total += step
+            factors.append(step if scales else 0.0)
+    return math.exp(total - min(factors))

@@ -74,6 +74,18 @@ def toward_loss(starts: Iterable[Node], follow: Callable[[Edge], bool]) -> Itera
                 order.append(edge.sender)
 
 
+def canceller(edges: list[Edge]) -> Op:
+    """The operation to blame when the gradients on these edges sum to nothing.
+
+    That is a norm over one element, which may lie behind a reshape, or else the last to run.
+    """
+    senders = [edge.sender for edge in edges]
+    reshapes = toward_loss(senders, lambda edge: edge.sender.op.base in known.RESHAPES)
+    behind = [e.sender for n in reshapes if n.op.base in known.RESHAPES for e in n.arrivals]
+    near = [node for node in senders + behind if node.op.single]
+    return max((node.op for node in near or senders), key=lambda op: op.index)
+
+
 def autograd_nodes(tensors: Iterable[Tensor]) -> list[Any]:
     """Every node that backward from these tensors will run."""
     order = list({get_gradient_edge(t).node: None for t in tensors if t.requires_grad})

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from grad_plugins.record.findings import Cause
 from grad_plugins.record.names import role_of
 from grad_plugins.trace import operations as known
-from grad_plugins.trace.graph import Graph, Node, toward_loss
+from grad_plugins.trace.graph import Graph, Node, canceller, toward_loss
 from grad_plugins.trace.tape import Op
 from grad_plugins.trace.zero import derivative_reason
 
@@ -22,12 +22,14 @@ _CANCELLED = 1e-3
 
 
 class Change(NamedTuple):
-    op: Op
-    """The operation that changes the gradient most, of the kind that does so most in all."""
-    gain: float
-    total: float
-    """The gain along the whole path."""
     cause: Cause
+    """The operation that changes the gradient most, of the kind that does so most in all."""
+    steps: dict[Op, float]
+    """The logarithm of each operation's gain along the path."""
+
+    @property
+    def total(self) -> float:
+        return math.exp(sum(self.steps.values()))
 
 
 class Gains:
@@ -70,22 +72,30 @@ class Gains:
         if len(group) > 1:
             text += f" ({together**sign:.3g} over the {len(group)} calls of {op.name} on its way)"
         cause = op.site.cause(op.name, f"{text}. {_remedy(op, shrinking, len(group))}")
-        return Change(op, gain, math.exp(sum(steps.values())), cause)
+        return Change(cause, steps)
 
     def _path(self, name: str, ends: set[Node]) -> dict[Op, float]:
         """The logarithm of each operation's gain, from the parameter to the loss or an end."""
         steps: defaultdict[Op, float] = defaultdict(float)
         node = max(self.graph.leaves[name], key=lambda leaf: leaf.magnitude)
-        while node.arrivals and node not in ends:
-            edge = max(node.arrivals, key=lambda edge: edge.magnitude)
+        part, whole = math.inf, 0.0
+        # A cat joins this path to sound ones while their gradients stay apart.
+        while node.arrivals and (
+            node not in ends or part < math.inf or node.magnitude < _SOUND * whole
+        ):
+            # Past a cat, follow the slice that carries this part's gradient, not the largest.
+            edge = min(node.arrivals, key=lambda e: (abs(e.magnitude - part), -e.magnitude))
             sender = edge.sender
             if not 0 < sender.magnitude < math.inf or not 0 < edge.magnitude < math.inf:
                 break
-            steps[sender.op] += math.log(edge.magnitude) - math.log(sender.magnitude)
+            if sender.op.base in known.JOINS:
+                part, whole = edge.magnitude, sender.magnitude
+            else:
+                steps[sender.op] += math.log(edge.magnitude) - math.log(sender.magnitude)
+                part = part if sender.op.base in known.RESHAPES else math.inf
             if node.magnitude < _CANCELLED * edge.magnitude and len(node.arrivals) > 1:
-                ops = [arrival.sender.op for arrival in node.arrivals]
-                culprit = max(ops, key=lambda op: (op.single, op.index))
-                steps[culprit] += math.log(node.magnitude) - math.log(edge.magnitude)
+                remainder = math.log(node.magnitude) - math.log(edge.magnitude)
+                steps[canceller(node.arrivals)] += remainder
             node = sender
         return steps
 

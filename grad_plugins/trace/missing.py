@@ -78,6 +78,18 @@ class Cuts:
             return None
         return self._detached_earlier(name) or self._unused(name, connected)
 
+    def of_slices(self, join: Op) -> set[Cause | None]:
+        """The cuts between the loss and those slices of a result that are not in its graph."""
+        causes = set()
+        views = list(self.tape.results[join])
+        for value in views:
+            inside, cuts = self._spread(value)
+            if set(inside) & set(self.tape.losses):
+                views += [v for v in self.consumers[value] if v.op and v.op.base in known.RESHAPES]
+            elif feeding := [cut for cut in cuts if cut in self.needed]:
+                causes.add(self._worst(feeding))
+        return causes
+
     def is_routed(self, path: str) -> bool:
         """Whether a module that did not run is one of several that the data chooses among."""
         listed = False
@@ -121,7 +133,7 @@ class Cuts:
         reached = {}
         found = defaultdict(list)
         for value in self._escapes:
-            if value.op is None or value.escaped is bool:
+            if value.op is None or value.op.within or value.escaped is bool:
                 continue
             stack = value.op.site.lines
             if stack not in reached:
@@ -145,7 +157,8 @@ class Cuts:
 
     def _spread(self, start: Value, past_cuts: bool = False) -> tuple[list[Value], list[Value]]:
         """The values computed from one within the graph, and the first ones outside it."""
-        inside, cuts, seen = [start], [], {start}
+        cuts: list[Value] = []
+        inside, seen = [start], {start}
         for value in inside:
             for result in self.consumers[value]:
                 if result not in seen:
@@ -174,7 +187,7 @@ class Cuts:
     def _describe(self, value: Value) -> Cause | None:
         op = value.cut
         if op is None or op.name == "alias":
-            return op and self._rewrapped(op)
+            return self._rewrapped(op) if op else None
         reason = _REASONS.get(op.base)
         if op.base in ("detach", "data"):
             # The detach is only there because NumPy demands it.

@@ -86,8 +86,8 @@ class Recorder(overrides.TorchFunctionMode):
         modes = overrides._get_current_function_mode_stack()
         # At the bottom, since a mode that was entered earlier leaves by popping the top.
         # ``torch.set_default_device`` insists on that place for itself.
-        floor = sum(type(mode).__name__ == "DeviceContext" for mode in modes[:1])
-        _set_modes([*modes[:floor], self, *modes[floor:]])
+        floor = int(getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) in modes)
+        _set_modes([*modes[:floor], self, *(mode for mode in modes[floor:] if mode is not self)])
         try:
             yield
         finally:

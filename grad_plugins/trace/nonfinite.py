@@ -70,7 +70,7 @@ class Origins:
 
     def blame_loss(self) -> Cause | None:
         for loss in filter(_bad, self.tape.losses):
-            return loss.op and self._forward(loss.op, loss.reading)
+            return self._forward(loss.op, loss.reading) if loss.op else None
         return None
 
     def _forward(self, op: Op, reading: Reading | None) -> Cause | None:

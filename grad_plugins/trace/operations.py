@@ -53,8 +53,14 @@ HINGES = _names(
     "relu clamp clip clamp_min maximum max margin_ranking_loss hinge_embedding_loss "
     "multi_margin_loss triplet_margin_loss"
 )
+JOINS = _names("cat concat concatenate stack hstack vstack column_stack setitem")
+SLICES = _names("getitem split chunk unbind narrow select index_select tensor_split")
+RESHAPES = SLICES | _names(
+    "view reshape flatten unflatten squeeze unsqueeze transpose permute contiguous clone to float "
+    "alias T"
+)
 # These spread a gradient over more or fewer elements, which changes its norm and harms nothing.
-REGROUPING = _names("sum mean expand repeat cat stack getitem")
+REGROUPING = JOINS | SLICES | _names("sum mean expand repeat")
 GATES = ROUNDING | CLAMPS | RECTIFIERS | SQUASHERS | MASKS | {"mul"}
 
 _DATA_ATTRIBUTES = _names("data T mT H mH real imag")

@@ -54,8 +54,8 @@ class BackwardProfile(Sequence[ProfileRow]):
         return len(self.rows)
 
     def __repr__(self) -> str:
-        table = [("module", "operations", "grad_output", "grad_input", "gain", "grad_parameters")]
-        table += [tuple(_cells(row)) for row in self.rows]
+        head = ["module", "operations", "grad_output", "grad_input", "gain", "grad_parameters"]
+        table = [head, *(list(_cells(row)) for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         return "\n".join("  ".join(map("{:{}{}}".format, line, "<<>>>>", widths)) for line in table)
 
@@ -89,7 +89,8 @@ def _row(call: list[Node], sent: dict[Node, list[tuple[Edge, Node]]]) -> Profile
         for edge, target in sent[node]:
             if target not in members:
                 shares[target].append(edge)
-    inputs, weights = [], []
+    inputs: list[float] = []
+    weights: list[float] = []
     for target, edges in shares.items():
         # Where this call is the only sender, the target has measured the exact sum.
         whole = len(edges) == len(target.arrivals)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from types import FrameType
 from typing import Any
 
@@ -60,11 +60,13 @@ class Value:
 
 
 def tensors_in(item: Any) -> Iterator[Tensor]:
-    """The tensors in any nest of sequences and mappings."""
+    """The tensors in any nest of sequences, mappings and dataclasses."""
     if isinstance(item, Tensor):
         yield item
     elif isinstance(item, Mapping):
         yield from tensors_in(list(item.values()))
+    elif is_dataclass(item):
+        yield from tensors_in([getattr(item, part.name, None) for part in fields(item)])
     elif isinstance(item, list | tuple):
         for part in item:
             if not isinstance(part, int | float | str):

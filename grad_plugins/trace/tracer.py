@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,13 +11,12 @@ from grad_plugins.options import check_choice
 from grad_plugins.record.findings import Cause
 from grad_plugins.trace.graph import Graph
 from grad_plugins.trace.magnitude import Gains
-from grad_plugins.trace.missing import Cuts
 from grad_plugins.trace.mode import Recorder, Shield
 from grad_plugins.trace.nonfinite import Origins
 from grad_plugins.trace.probe import Probe
 from grad_plugins.trace.sites import Site
 from grad_plugins.trace.tape import Tape
-from grad_plugins.trace.zero import Block, Blocks
+from grad_plugins.trace.zero import Blocks
 
 TRACEABLE = ("missing", "zero", "dead_units", "nonfinite", "vanishing", "exploding", "spike")
 
@@ -47,6 +45,7 @@ class Trace:
         self.tape = Tape(model, parameters, batch, self._probe)
         self._recorder = Recorder(self.tape, self._shield)
         self.graph = Graph(self._recorder, self._probe)
+        self.blocks = Blocks(self.tape, self.graph)
 
     @property
     def failure(self) -> str | None:
@@ -82,16 +81,6 @@ class Trace:
             return []
         return self._shield(self._group, kind, names) or [(tuple(names), None)]
 
-    @cached_property
-    def cuts(self) -> Cuts:
-        return Cuts(self.tape)
-
-    def block(self, name: str) -> Block:
-        """Why nothing reached a parameter. Stale zeros make "missing" and "zero" look alike."""
-        if self.graph.leaves.get(name):
-            return Blocks(self.tape, self.graph).blame(name)
-        return Block(self.cuts.blame(name))
-
     def _watch(self, loss: Tensor) -> None:
         # A retained graph would report this pass into the previous one's nodes.
         self.graph.release()
@@ -101,15 +90,17 @@ class Trace:
     def _group(self, kind: str, names: Sequence[str]) -> Groups:
         if kind in ("vanishing", "exploding", "spike"):
             change = Gains(self.graph).steepest(names, shrinking=kind == "vanishing")
-            return [(tuple(names), change.cause if change else None)]
+            if change or kind != "vanishing":
+                return [(tuple(names), change.cause if change else None)]
+            # A gradient that was vanishing may be exactly zero on this step.
         groups = defaultdict(list)
         for name in names:
             if kind == "nonfinite":
                 cause = Origins(self.tape, self.graph).blame(name)
             elif kind == "dead_units":
-                cause = Blocks(self.tape, self.graph).dead_units(name)
+                cause = self.blocks.dead_units(name)
             else:
-                cause = self.block(name).cause
+                cause = self.blocks.blame(name).cause
             groups[cause].append(name)
         return self.merge(groups)
 

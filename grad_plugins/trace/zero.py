@@ -1,6 +1,7 @@
 """Which operation takes a gradient in and passes zeros on, for all units or most."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -8,13 +9,18 @@ import torch
 from grad_plugins.record.findings import Cause
 from grad_plugins.record.names import describe, role_of
 from grad_plugins.trace import operations as known
-from grad_plugins.trace.graph import Edge, Graph, Node, toward_loss
+from grad_plugins.trace.graph import Edge, Graph, Node, canceller, toward_loss
+from grad_plugins.trace.missing import Cuts
 from grad_plugins.trace.tape import Op, Tape, Value, ancestry
 
 # A healthy ReLU passes half of a gradient's elements; one with three quarters dead, at most 0.25.
 _DEAD_SHARE = 0.35
 # Below this a float16 gradient is within a few halvings of zero.
 _FLOAT16_TINY = 1e-4
+_ONE_ELEMENT = (
+    "It works along an axis of length one, so its result does not depend on its input. Check its "
+    "dim argument and the input's shape."
+)
 
 
 class Block(NamedTuple):
@@ -26,10 +32,7 @@ class Block(NamedTuple):
 def derivative_reason(op: Op) -> str | None:
     """Why this kind of operation can have no slope, and what to do about it."""
     if op.single:
-        return (
-            "It works along an axis of length one, so its result does not depend on its input. "
-            "Check its dim argument and the input's shape."
-        )
+        return _ONE_ELEMENT
     if op.base in known.ROUNDING:
         return (
             "Its derivative is zero everywhere. Compute the loss before it, or use a "
@@ -64,23 +67,28 @@ class Blocks:
         self.tape = tape
         self.graph = graph
 
+    @cached_property
+    def cuts(self) -> Cuts:
+        return Cuts(self.tape)
+
     def blame(self, name: str) -> Block:
-        """Why a parameter that is in the graph got nothing, or only zeros."""
-        leaves = self.graph.leaves[name]
+        """Why a parameter got nothing, or only zeros. Stale zeros make the two look alike."""
+        leaves = self.graph.leaves.get(name)
+        if not leaves:
+            return Block(self.cuts.blame(name))
         if not all(leaf.empty for leaf in leaves):
             return Block(None)
-        blocks = []
-        for node in toward_loss(leaves, lambda edge: edge.sender.empty):
-            live = [edge for edge in node.arrivals if not edge.empty]
-            if live:
-                blocks.append(self._cancelled(live))
-            blocks += [
-                self._stopped(edge, name)
-                for edge in node.arrivals
-                if edge.empty and not edge.sender.empty
-            ]
         # Every path is blocked, and one that opens by itself is enough.
+        blocks = self._search(leaves, name)
         return max(blocks, key=lambda b: (b.harmless, bool(b.cause)), default=Block(None))
+
+    def _search(self, starts: list[Node], name: str) -> Iterator[Block]:
+        for node in toward_loss(starts, lambda edge: edge.sender.empty):
+            if live := [edge for edge in node.arrivals if not edge.empty]:
+                yield self._cancelled(live)
+            for edge in node.arrivals:
+                if edge.empty and not edge.sender.empty:
+                    yield self._stopped(edge, name)
 
     def dead_units(self, name: str) -> Cause | None:
         """The operation between this layer and the next that drops most of the gradient."""
@@ -101,7 +109,7 @@ class Blocks:
                 return op.base not in known.SOFTMAXES
             return any(value is own or (value.op and own in value.op.inputs) for value in op.inputs)
 
-        for node in toward_loss(self.graph.leaves[name], same_layer):
+        for node in toward_loss(self.graph.leaves.get(name, ()), same_layer):
             for edge in node.arrivals:
                 taken = sum(reading.nonzero or 0 for reading in edge.sender.taken)
                 passed = edge.reading.nonzero if edge.reading else None
@@ -117,13 +125,21 @@ class Blocks:
         """Gradients arrive, and their sum is zero."""
         if len(edges) == 1:
             return Block(None)  # A tensor hook replaced the gradient.
-        ops = [node.op for edge in edges for node in _run_up(edge.sender)]
-        for op in ops:
-            if op.single:
-                return Block(op.site.cause(op.name, derivative_reason(op) or ""))
-        last = max((edge.sender.op for edge in edges), key=lambda op: op.index)
+        op = canceller(edges)
         reason = "A tensor enters twice, and the two gradients cancel. Check both operands."
-        return Block(last.site.cause(last.name, reason))
+        return Block(op.site.cause(op.name, _ONE_ELEMENT if op.single else reason))
+
+    def _lost_part(self, join: Node, name: str) -> Block:
+        """Part of a joined tensor gets nothing. The fault lies where that part is taken out."""
+        blocks = set(map(Block, self.cuts.of_slices(join.op)))
+        for node in toward_loss([join], lambda edge: edge.sender.op.base in known.RESHAPES):
+            if node.op.base in known.SLICES:
+                dry = Node(node.op, arrivals=[edge for edge in node.arrivals if edge.empty])
+                blocks.update(self._search([dry], name))
+        if blocks:
+            return blocks.pop() if len(blocks) == 1 else Block(None)
+        reason = "The loss ignores this part of its result. Check the slices and masks after it."
+        return Block(join.op.site.cause(join.op.name, reason))
 
     def _stopped(self, edge: Edge, name: str) -> Block:
         op = edge.sender.op
@@ -133,10 +149,12 @@ class Blocks:
             returned = "None" if edge.absent else "zeros"
             reason = f"Its backward returns {returned} for this input. Return the gradient there."
             return Block(op.site.cause(op.name, reason))
-        if reason := derivative_reason(op):
-            solved = op.base in known.HINGES and all(map(_is_zero, self.tape.losses))
+        if op.base in known.JOINS:
+            return self._lost_part(edge.sender, name)
+        solved = op.base in known.HINGES and all(map(_is_zero, self.tape.losses))
+        if flat := derivative_reason(op):
             chance = op.base in known.MASKS and self._is_random(op.inputs)
-            return Block(op.site.cause(op.name, reason), solved or chance)
+            return Block(op.site.cause(op.name, flat), solved or chance)
         own = self.tape.sources.get(name)
         zeros = [value for value in op.inputs if _is_zero(value)]
         if role_of(name) == "bias" and own in op.inputs and op.base != "mul":
@@ -156,7 +174,6 @@ class Blocks:
             )
             return Block(op.site.cause(op.name, reason))
         reason = "It takes a gradient in and passes zeros on. Check the values that it is given."
-        solved = op.base in known.HINGES and all(map(_is_zero, self.tape.losses))
         return Block(op.site.cause(op.name, reason), solved or op.base in known.RANDOM)
 
     def _zero_factor(self, op: Op, factors: list[Value]) -> Block:
@@ -182,7 +199,7 @@ class Blocks:
                 "least one factor of the product away from zero."
             )
         else:
-            where = next((f" (from {m.name}, line {m.site.lines[0].lineno})" for m in made), "")
+            where = f" (from {made[0].name})" if made else ""
             reason = f"Its other operand is all zero{where}. Check that input, mask or coefficient."
         return Block(op.site.cause(op.name, reason), self._is_random(roots))
 
@@ -199,12 +216,3 @@ class Blocks:
 def _scale(op: Op) -> float:
     """The constant by which an operation scales a gradient down, if it has one."""
     return min([1.0, *map(abs, op.numbers)]) if op.base == "mul" else 1.0
-
-
-def _run_up(node: Node) -> Iterator[Node]:
-    """A node and those after it, as long as each has a single consumer, up to a few."""
-    for _ in range(4):
-        yield node
-        if len(node.arrivals) != 1:
-            return
-        node = node.arrivals[0].sender
