@@ -22,6 +22,8 @@ from grad_plugins.trace.tracer import Trace
 # With fewer units, or fewer values for each, most of a healthy layer can be off by chance.
 _MIN_UNITS = 16
 _MIN_SAMPLES = 8
+# In a residual network, the path that brings most gradient crosses fewer layers than this.
+_MIN_DEPTH = 8
 
 _ADVICE = {
     "missing": "Check that the loss is computed from these parameters.",
@@ -78,6 +80,7 @@ class _Rules:
             return
         if cause := Origins(self.trace.tape, self.trace.graph).blame_loss():
             yield Finding("nonfinite", tuple(present), 0, "The loss is not finite.", cause=cause)
+            return
         zero = [name for name in present if all(leaf.empty for leaf in leaves[name])]
         yield from self._blocked("zero", zero, "exactly zero gradient")
         live = [name for name in present if self.gains.norms.get(name)]
@@ -130,17 +133,18 @@ class _Rules:
     def _vanishing(self, live: list[str]) -> Iterator[Finding]:
         norms, limit = self.gains.norms, self.thresholds.vanishing_ratio
         strongest = max(norms.values(), default=0.0)
-        weak = [n for n in live if role_of(n) == "weight" and norms[n] < limit * strongest]
+        weak = [name for name in live if norms[name] < limit * strongest]
         starved = [
             name
             for name in weak
-            if (change := self.gains.steepest([name], shrinking=True))
-            and _unintended(change) < limit
+            if role_of(name) == "weight"
+            and (change := self.gains.steepest([name], shrinking=True))
+            and _is_starved(change, limit)
         ]
         if starved and (change := self.gains.steepest(starved, shrinking=True)):
             ratio = min(norms[name] for name in starved) / strongest
             has = f"a gradient as small as {ratio:.1e} of the strongest layer's"
-            yield self._finding("vanishing", self._with_siblings(starved, live), has, change.cause)
+            yield self._finding("vanishing", self._with_siblings(starved, weak), has, change.cause)
 
     def _exploding(self, live: list[str]) -> Iterator[Finding]:
         # One pass has no earlier step to compare with, so it takes far more to be sure.
@@ -153,17 +157,20 @@ class _Rules:
             yield self._finding("exploding", list(grown), has, worst.cause)
 
 
-def _unintended(change: Change) -> float:
-    """A path's gain without the scales that are small by design.
+def _is_starved(change: Change, limit: float) -> bool:
+    """Whether saturation or plain depth shrinks a gradient past the limit.
 
-    Those are learnable gains, such as layer scales, and any one other factor, such as a loss's
-    coefficient or a head that starts near zero.
+    Layer scales, coefficients, small initial weights and evenly spread attention shrink it as
+    much in healthy models, where that passes with training; one pass cannot judge those.
     """
-    total, factors = 0.0, [0.0]
-    for op, step in change.steps.items():
-        scales = not op.single and op.base in known.PRODUCTS | known.NORMS
-        learnt = any(value.origin == "parameter" for value in op.inputs)
-        if not (scales and learnt and op.base in known.NORMS | {"mul"} and step < 0):
-            total += step
-            factors.append(step if scales else 0.0)
-    return math.exp(total - min(factors))
+    floor = math.log(limit)
+    flat = sum(
+        step
+        for op, step in change.steps.items()
+        if op.single
+        or op.base in known.SQUASHERS | known.RECTIFIERS - {"softplus"}
+        or (op.base in known.SOFTMAXES and step < 2 * floor)
+    )
+    layers = sorted(step for op, step in change.steps.items() if op.base in known.LAYERS)
+    deep = sum(layers[1:]) if len(layers) >= _MIN_DEPTH else 0.0
+    return change.total < limit and flat + min(deep, 0.0) < floor

@@ -43,10 +43,17 @@ class Gains:
 
     @cached_property
     def _sound(self) -> set[Node]:
+        """The nodes that bring the strong parameters a fair share of their gradient."""
         floor = _SOUND * max(self.norms.values())
         strong = [name for name, norm in self.norms.items() if norm >= floor]
         leaves = [leaf for name in strong for leaf in self.graph.leaves[name]]
-        return set(toward_loss(leaves, lambda edge: True))
+        main = {
+            edge
+            for node in self.graph.nodes
+            for edge in node.arrivals
+            if edge.magnitude >= _SOUND * node.magnitude
+        }
+        return set(toward_loss(leaves, main.__contains__))
 
     def steepest(self, names: Sequence[str], shrinking: bool) -> Change | None:
         """Judge by the most extreme of these parameters, on the path that brings it most."""
@@ -116,4 +123,6 @@ def _remedy(op: Op, shrinking: bool, calls: int) -> str:
             "Use an initialisation that suits the activation, such as Kaiming, or add "
             "normalisation or residual connections."
         )
+    if op.base in known.NORMS and not op.single:
+        return "It divides by a large scale, or removes the very mean that the loss depends on."
     return derivative_reason(op) or "Check the scale of its other operands."

@@ -32,6 +32,7 @@ _REASONS = {
     "detach": "It takes the tensor out of the graph, so no gradient reaches what made it. "
     "Remove it, or freeze those parameters with requires_grad_(False) if that is the intent.",
     "data": "Values that go through .data bypass autograd. Use the tensor itself.",
+    "sample": "A sample carries no gradient. Use rsample, or put log_prob in the loss.",
     "checkpoint": "A reentrant checkpoint builds no graph when none of its inputs requires a "
     "gradient. Pass use_reentrant=False.",
     **dict.fromkeys(("no_grad", "set_grad_enabled", "inference_mode"), _NO_GRAD),

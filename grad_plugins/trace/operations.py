@@ -45,9 +45,9 @@ NORMS = _names(
     "cosine_similarity"
 )
 MASKS = _names("where masked_fill")
-PRODUCTS = _names(
-    "mul multiply div matmul mm bmm mv dot addmm baddbmm addcmul einsum linear bilinear outer "
-    "tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d"
+LAYERS = _names("linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+PRODUCTS = LAYERS | _names(
+    "mul multiply div matmul mm bmm mv dot addmm baddbmm addcmul einsum bilinear outer tensordot"
 )
 HINGES = _names(
     "relu clamp clip clamp_min maximum max margin_ranking_loss hinge_embedding_loss "

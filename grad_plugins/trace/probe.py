@@ -16,7 +16,7 @@ _DTYPES = _FLOATS | {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int
 
 
 class WeakMap(Generic[T]):
-    """Maps objects by identity, and forgets each as it dies."""
+    """Maps objects by identity without keeping them alive."""
 
     def __init__(self) -> None:
         self._items: dict[int, tuple[weakref.ref[Any], T]] = {}
@@ -80,7 +80,7 @@ class Probe:
             return None
         # Dispatch modes, such as selective checkpointing, count the operations that they see.
         with torch._C._DisableTorchDispatch():
-            data = tensor.detach()
+            data = tensor.detach() if tensor.requires_grad else tensor
             if data.is_sparse:
                 data = data.coalesce().values()
             if data.is_complex():
@@ -90,18 +90,19 @@ class Probe:
             if not data.is_contiguous():
                 # In memory order a transposed or channels-last tensor is reduced without a copy.
                 data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))
-            numbers = dict(zip(("low", "high"), torch.aminmax(data), strict=True))
+            reading = Reading(data.dtype, data.numel(), *torch.aminmax(data))
             if norm:
                 wide = torch.float32 if data.element_size() < 4 else None
-                numbers["norm"] = torch.linalg.vector_norm(data, dtype=wide)
+                reading.norm = torch.linalg.vector_norm(data, dtype=wide)
             if count:
-                numbers["nonzero"] = torch.count_nonzero(data)
-            if data.is_cpu:
-                return Reading(
-                    data.dtype, data.numel(), **{k: v.item() for k, v in numbers.items()}
-                )
-        reading = Reading(data.dtype, data.numel(), **numbers)
-        self._pending += [(reading, field) for field in numbers]
+                reading.nonzero = torch.count_nonzero(data)
+            for field in ("low", "high", "norm", "nonzero"):
+                if (number := getattr(reading, field)) is None:
+                    continue
+                if number.is_cpu:
+                    setattr(reading, field, number.item())
+                else:
+                    self._pending.append((reading, field))
         return reading
 
     def read_gradient(self, tensor: Tensor | None, count: bool = False) -> Reading | None:

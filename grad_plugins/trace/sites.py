@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.autograd import Function
 
-from grad_plugins.measure.names import clean
 from grad_plugins.record.findings import Cause
 
 # Known by name as well as by folder, since any of them may be an editable install.
@@ -65,8 +64,8 @@ def is_users(filename: str, module_name: str) -> bool:
 class Locator:
     """Reads sites off the stack. That needs no module hooks, which switch off fused kernels."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._paths = {id(module): clean(path) for path, module in model.named_modules()}
+    def __init__(self, paths: dict[int, str]) -> None:
+        self._paths = paths
         self._forwards: dict[CodeType, str] = {}
         kinds = [Function]
         for kind in kinds:

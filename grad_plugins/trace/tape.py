@@ -1,5 +1,6 @@
 """The forward pass as a graph of values, which goes on where autograd's graph is cut."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -15,6 +16,8 @@ from grad_plugins.trace.probe import Probe, Reading, WeakMap, is_local
 from grad_plugins.trace.sites import Locator, Site, decorator_line
 
 next_node_number = torch._C._autograd._get_sequence_nr
+
+_PLAIN = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +72,9 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
         yield from tensors_in([getattr(item, part.name, None) for part in fields(item)])
     elif isinstance(item, list | tuple):
         for part in item:
-            if not isinstance(part, int | float | str):
+            if isinstance(part, Tensor):
+                yield part
+            elif type(part) not in _PLAIN:
                 yield from tensors_in(part)
 
 
@@ -92,7 +97,8 @@ class Tape:
     ) -> None:
         self.parameters = parameters
         self.has_batch = batch is not None
-        self.modules = {clean(path): module for path, module in model.named_modules()}
+        paths = {id(module): (clean(path), module) for path, module in model.named_modules()}
+        self.modules = dict(paths.values())
         self.ops: list[Op] = []
         self.results: defaultdict[Op, list[Value]] = defaultdict(list)
         self.sources: dict[str, Value] = {}
@@ -104,7 +110,7 @@ class Tape:
         self.opaque = False
         """Whether part of the graph was built out of sight, as TorchScript does."""
         self._probe = probe
-        self._locator = Locator(model)
+        self._locator = Locator({key: path for key, (path, _) in paths.items()})
         self._origins: WeakMap[tuple[str, str]] = WeakMap()
         self._stored: WeakMap[Value] = WeakMap()
         self._written: WeakMap[Value] = WeakMap()
@@ -112,10 +118,12 @@ class Tape:
         self._function: tuple[tuple[int, int], Op] | None = None
         for tensor in tensors_in(batch):
             self._origins[tensor] = ("batch", "")
-        for name, tensor in model.named_buffers():
-            self._origins[tensor] = ("buffer", clean(name))
-        for name, tensor in model.named_parameters():
-            self._origins[tensor] = ("parameter", clean(name))
+        # In reverse, so that a tied tensor keeps its first name.
+        for path, module in reversed(paths.values()):
+            for origin, slots in (("buffer", module._buffers), ("parameter", module._parameters)):
+                for name, held in slots.items():
+                    if held is not None:
+                        self._origins[held] = (origin, f"{path}.{name}" if path else name)
         for name, tensor in parameters.items():
             self._origins[tensor] = ("parameter", name)
 
@@ -176,8 +184,9 @@ class Tape:
         if torch.is_grad_enabled():
             site = self._locator.site(frame)
             site = site._replace(lines=(*decorator_line(frame), *site.lines))
-            typed = site.lines and "set_grad_enabled" in site.lines[0].text
-            self._grad_switch = Op("set_grad_enabled" if typed else "no_grad", site, [])
+            # A distribution's sample method turns gradients off by itself.
+            typed = site.lines and re.search(r"\b(set_grad_enabled|sample)\(", site.lines[0].text)
+            self._grad_switch = Op(typed[1] if typed else "no_grad", site, [])
 
     def value_of(self, tensor: Tensor, site: Site, within: Op | None = None) -> Value:
         """The tensor's present value, with any step between that torch functions do not show."""

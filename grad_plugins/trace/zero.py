@@ -48,7 +48,12 @@ def derivative_reason(op: Op) -> str | None:
             "Its input lies where it is flat, so these units are dead. Lower the learning rate, "
             "check the initial biases and the scale of the input, or use LeakyReLU."
         )
-    if op.base in known.SQUASHERS or op.base in ("softmax", "softmin"):
+    if op.base in ("softmax", "softmin"):
+        return (
+            "It is saturated, or only its sum is used, which is always 1. Scale down its input, "
+            "and check its dim argument."
+        )
+    if op.base in known.SQUASHERS:
         return (
             "It is saturated: its input is so large that the derivative vanishes. Normalise or "
             "scale down its input, or start with smaller weights."
@@ -60,6 +65,11 @@ def derivative_reason(op: Op) -> str | None:
 
 def _is_zero(value: Value) -> bool:
     return bool(value.reading and value.reading.zero)
+
+
+def _is_draw(op: Op) -> bool:
+    certain = op.base.startswith("dropout") and 1 in op.numbers
+    return op.base in known.RANDOM and not certain
 
 
 class Blocks:
@@ -174,7 +184,7 @@ class Blocks:
             )
             return Block(op.site.cause(op.name, reason))
         reason = "It takes a gradient in and passes zeros on. Check the values that it is given."
-        return Block(op.site.cause(op.name, reason), solved or op.base in known.RANDOM)
+        return Block(op.site.cause(op.name, reason), solved or _is_draw(op))
 
     def _zero_factor(self, op: Op, factors: list[Value]) -> Block:
         """Follow an all-zero operand back to where it became zero."""
@@ -207,7 +217,7 @@ class Blocks:
         """Whether one of these is a random mask, as in stochastic depth."""
         for value in values:
             past = ancestry([value])
-            drawn = any(v.op and v.op.base in known.RANDOM for v in past)
+            drawn = any(v.op and _is_draw(v.op) for v in past)
             if drawn and not any(v.origin == "parameter" for v in past):
                 return True
         return False

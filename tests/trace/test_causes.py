@@ -164,6 +164,7 @@ CUTS = [
     ("tensor", lambda h: torch.tensor([h[0, 0], h[1, 1]]).sum()),  # <-
     ("Variable", lambda h: torch.autograd.Variable(h * 2) + 1),  # <-
     ("Forgetful", lambda h: Forgetful.apply(h)),  # <-
+    ("sample", lambda h: torch.distributions.Normal(h, 1).sample()),  # <-
     ("no_grad", under_no_grad),
     ("no_grad", decorated),
     ("inference_mode", under_inference_mode),
@@ -437,3 +438,15 @@ def test_deep_sigmoid_stack():
     assert isinstance(model.get_submodule(finding.cause.module), nn.Sigmoid)
     assert "0.weight" in finding.parameters
     assert "18.weight" not in finding.parameters
+
+
+def test_side_branch_of_a_healthy_trunk():
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"trunk": nn.Linear(4, 8), "body": nn.Linear(8, 1)})
+
+    def loss():
+        h = model["trunk"](torch.randn(16, 4))
+        weights = F.normalize(model["body"](h))  # <-
+        return (h * weights).exp().sum()
+
+    check(explain(model, loss), "vanishing", "normalize")
