@@ -76,7 +76,7 @@ class Gains:
         gain, together = math.exp(steps[op]), math.exp(sum(steps[op] for _, op in group))
         text = f"The gradient {'shrinks' if shrinking else 'grows'} most here, by a factor of "
         text += f"{gain**sign:.3g}"
-        if len(group) > 1:
+        if len(group) > 1 and together**sign > gain**sign:
             text += f" ({together**sign:.3g} over the {len(group)} calls of {op.name} on its way)"
         cause = op.site.cause(op.name, f"{text}. {_remedy(op, shrinking, len(group))}")
         return Change(cause, steps)

@@ -87,6 +87,8 @@ class Probe:
                 data = torch.view_as_real(data.resolve_conj())
             if data.layout != torch.strided or data.dtype not in _DTYPES or not data.numel():
                 return None
+            if not data.untyped_storage().nbytes():
+                return None  # FSDP frees the memory under tensors that it keeps.
             if not data.is_contiguous():
                 # In memory order a transposed or channels-last tensor is reduced without a copy.
                 data = data.permute(sorted(range(data.ndim), key=data.stride, reverse=True))

@@ -263,6 +263,7 @@ def test_ddp(process_group):
     check_floored(step(model, lambda: wrapped(torch.randn(2, 4)).sum()))
 
 
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on the CPU")
 def test_fsdp(process_group):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -279,3 +280,16 @@ def test_torchscript_is_not_called_unused():
     model = nn.Sequential(torch.jit.script(nn.Linear(4, 4)), nn.Linear(4, 1))
     trace = step(model, lambda: model[1](model[0](torch.ones(4)).detach()).sum())
     assert ops(trace, "missing", "0.weight") == [(("0.weight",), None)]
+
+
+def test_on_an_accelerator_numbers_are_fetched_only_at_the_end(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(torch.Tensor, "item", lambda self: pytest.fail("waited for the device"))
+    model = Floored()
+    check_floored(step(model, lambda: model(torch.randn(2, 4)).sum()))
+
+
+def test_a_tensor_whose_memory_was_freed_is_not_read():
+    model, freed = Floored(), torch.ones(1 << 20)
+    freed.untyped_storage().resize_(0)
+    check_floored(step(model, lambda: model(torch.ones(4)).sum() * len(freed.data)))
