@@ -136,6 +136,8 @@ class Options:
         check_count("max_history_bytes", self.max_history_bytes, least=1024)
         if self.stop_after_steps is not None:
             check_count("stop_after_steps", self.stop_after_steps)
+        if isinstance(self.thresholds, dict | None):  # as a YAML config gives it
+            self.thresholds = Thresholds(**(self.thresholds or {}))
         if not isinstance(self.thresholds, Thresholds):
             raise TypeError(f"thresholds must be a Thresholds(...), not {self.thresholds!r}.")
         if not isinstance(self.save_dir, str | os.PathLike | None):

@@ -1,6 +1,7 @@
 """A problem, its cause, and the message that tells the user about both."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,11 @@ from grad_plugins.record.names import plain
 
 class GradientWarning(UserWarning):
     """The category of every warning that this package gives."""
+
+
+def warn(message: str) -> None:
+    """Give a ``GradientWarning``. Python's own memory of repeats would hide a second run's."""
+    warnings.warn_explicit(message, GradientWarning, "grad_plugins", 0, module="grad_plugins")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Numbers in, findings out. One module for each rule, and no torch."""

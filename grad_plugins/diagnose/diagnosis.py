@@ -1,0 +1,189 @@
+"""Runs the rules: a few on every step, and the rest at a review every few steps."""
+
+import math
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from grad_plugins.diagnose import depth, nonfinite, silence, stalled, wiring
+from grad_plugins.diagnose.dead_units import DeadUnits
+from grad_plugins.diagnose.evidence import REVIEW, Evidence
+from grad_plugins.diagnose.growth import Growth
+from grad_plugins.diagnose.ledger import Ledger
+from grad_plugins.measure.reading import Layout, Reading, Structure
+from grad_plugins.measure.sums import SQUARE
+from grad_plugins.options import KINDS, Options, as_tuple, near
+from grad_plugins.record import Finding
+from grad_plugins.record.names import describe, matches
+
+
+class Diagnosis:
+    """Readings in, findings and notes out."""
+
+    def __init__(self, options: Options) -> None:
+        ignore = as_tuple(options.ignore)
+        self._globs = [item for item in ignore if item not in KINDS]
+        muted = frozenset(ignore) & frozenset(KINDS)
+        acted_on = as_tuple(options.stop_on) + as_tuple(options.skip_on)
+        self._urgent_spikes = "spike" in acted_on and "spike" not in muted
+        # A run that the guard ends must say why, whatever is ignored.
+        self.ledger = Ledger(muted - ({"nonfinite"} & set(as_tuple(options.stop_on))))
+        self.evidence = Evidence(options.thresholds, self.ledger.note)
+        self.growth = Growth(self.evidence, self.ledger)
+        self.units = DeadUnits()
+        self._layout: Layout | None = None
+        self._narrowed = False
+        self._waiting: list[Reading] = []
+        self._overflows = 0
+
+    def check_ignore(self, names: list[str]) -> None:
+        for glob in self._globs:
+            if not any(matches(name, glob) for name in names):
+                raise ValueError(
+                    f"ignore={glob!r} is no kind and matches no parameter. Kinds: "
+                    f"{', '.join(KINDS)}. Nearest names: {near(glob, names)}."
+                )
+
+    def _ignored(self, name: str) -> bool:
+        return any(matches(name, glob) for glob in self._globs)
+
+    def restart(self) -> None:
+        """Begin a new fit. Findings stay, and what is learnt about a run's course starts over."""
+        self.evidence.restart()
+        self.growth = Growth(self.evidence, self.ledger)
+        self.ledger.repeats.clear()
+        self._layout, self._overflows = None, 0
+
+    def follow(self, layout: Layout) -> None:
+        """Take up a changed set of parameters."""
+        if layout is self._layout:
+            return
+        if self._waiting:
+            self.evidence.absorb(self._waiting)
+        watched = layout.selected & ~np.array(list(map(self._ignored, layout.names)), bool)
+        self.evidence.adopt(layout, watched)
+        self._layout, self._narrowed = layout, not watched.all()
+        self._waiting, self.units = [], DeadUnits()
+
+    @property
+    def reviews_next(self) -> bool:
+        """Whether the next finite reading completes a review."""
+        return len(self._waiting) + 1 >= REVIEW
+
+    @property
+    def due(self) -> bool:
+        return len(self._waiting) >= REVIEW
+
+    def finite(self, reading: Reading, batch: int | None) -> str | None:
+        """Take in a step whose gradients are finite. Returns "spike" or "exploding" for such."""
+        self._overflows = 0
+        self._waiting.append(reading)
+        if reading.loss_given and not math.isfinite(reading.loss):
+            self.ledger.note(
+                "loss",
+                f"The loss was {reading.loss} at step {reading.step}, but its gradients were "
+                "finite, so the weights are unharmed. A batch with no valid target does this.",
+            )
+        norm = reading.total_norm
+        if self._narrowed:
+            norm = math.sqrt(reading.table[reading.stepped & self.evidence.watched, SQUARE].sum())
+        return self.growth.step(reading, norm, batch, self._urgent_spikes)
+
+    def not_finite(
+        self, reading: Reading, batch: int | None, ruined: Callable[[], list[str]], updated: bool
+    ) -> str:
+        """Take in a step whose gradients are not finite: "overflow", "nonfinite" or "ruined"."""
+        self._overflows += 1
+        if nonfinite.is_routine(reading, self._overflows, self.evidence.thresholds):
+            self.ledger.note(*nonfinite.overflow_note(reading))
+            return "overflow"
+        if names := ruined():
+            self.ruined(names, reading.layout, reading.step, updated)
+            return "ruined"
+        self.ledger.event(nonfinite.in_gradients(reading, batch, self._overflows))
+        if (story := self.growth.story(reading)) and (found := self.ledger.active("nonfinite")):
+            self.ledger.detail(found[-1], story, story[:12])
+        return "nonfinite"
+
+    def ruined(self, names: list[str], layout: Layout, step: int, updated: bool) -> None:
+        """Report weights that are not finite, unless a bad gradient is known to have done it."""
+        if not self.ledger.repeats.get("ruined"):
+            self.ledger.add(nonfinite.in_weights(names, layout.names, step, updated))
+        self.ledger.repeats["ruined"] = 1
+
+    def repaired(self, reading: Reading) -> None:
+        self._overflows = 0
+        self.ledger.note(
+            "repaired",
+            f"The gradients were not finite at step {reading.step}, but your own code repaired or "
+            "cleared them before the update, so training went on.",
+        )
+
+    def unreduced(self, unused: np.ndarray, layout: Layout, step: int) -> None:
+        names = [layout.names[column] for column in np.flatnonzero(unused)]
+        what = (
+            f"{describe(names, layout.names)} got no gradient at step {step}. "
+            "DistributedDataParallel cannot average this step, and will end the run at the next."
+        )
+        advice = (
+            "Use these parameters in the loss, remove or freeze them, or pass "
+            "find_unused_parameters=True."
+        )
+        self.ledger.event(Finding("missing", tuple(names), step, what, advice))
+
+    def strays(self, structure: Structure) -> None:
+        known = {finding.parameters for finding in self.ledger.findings}
+        structure.unregistered = [n for n in structure.unregistered if not self._ignored(n)]
+        for finding in wiring.strays(structure, max(self.evidence.pace.began, 0)):
+            if finding.parameters not in known and not all(map(self._ignored, finding.parameters)):
+                self.ledger.add(finding)
+
+    @np.errstate(all="ignore")
+    def review(self, structure: Structure, final: bool = False) -> set[str]:
+        """Run the rules for lasting problems. Returns the kinds that are present now."""
+        e, readings = self.evidence, self._waiting
+        if not readings:
+            return set()
+        self._waiting = []
+        e.structure, e.final = structure, final
+        e.absorb(readings)
+        stepped = list({reading.stream: reading.stepped for reading in readings}.values())
+        # Causes come before their symptoms.
+        rules: list[Iterable] = [
+            wiring.never_cleared(e, stepped),
+            wiring.not_in_optimizer(e),
+            () if final else self.units.judge(e, readings[-1].probes),
+            () if self.growth.raging else depth.judge(e),
+            silence.judge(e),
+            stalled.judge(e),
+        ]
+        present = set()
+        for judgement in chain.from_iterable(rules):
+            if judgement.sick.any():
+                present.add(judgement.kind)
+            elif not self.ledger.findings:
+                continue
+            self.ledger.reconcile(e, judgement)
+        if structure.unregistered or structure.stale:
+            self.strays(structure)
+            present |= {finding.kind for finding in self.ledger.fresh}
+        return present
+
+    def state(self) -> dict[str, Any]:
+        """Everything but the findings, as plain lists, numbers and text."""
+        return {
+            "evidence": self.evidence.state(),
+            "growth": self.growth.state(),
+            "notes": self.ledger.notes,
+            "repeats": self.ledger.repeats,
+            "overflows": self._overflows,
+        }
+
+    def restore(self, state: dict[str, Any], findings: list[Finding]) -> None:
+        self.evidence.restore(state["evidence"])
+        self.growth.restore(state["growth"])
+        self.ledger.findings, self.ledger.fresh = list(findings), []
+        self.ledger.notes, self.ledger.repeats = dict(state["notes"]), dict(state["repeats"])
+        self._overflows = state["overflows"]

@@ -1,0 +1,251 @@
+"""What the rules for lasting problems know: a few running numbers for each parameter."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from grad_plugins.diagnose.loss import LossTrend
+from grad_plugins.measure import reading as probe
+from grad_plugins.measure.reading import Layout, Reading, Structure
+from grad_plugins.measure.sums import COUNT, PEAK, SQUARE, ZEROS
+from grad_plugins.options import Thresholds
+from grad_plugins.record.names import describe, module_of
+
+REVIEW = 10  # measured steps between two reviews
+LEVELS = 5  # reviews for which each gradient norm is remembered
+NEAR_ZERO = 1e-3  # weights this small were set to zero, or nearly, on purpose
+
+_START = {
+    "seen": 0.0,  # steps on which a gradient was expected
+    "live": 0.0,  # steps with a gradient other than zero
+    "quiet": 0.0,  # steps since the last of those
+    "quiet_since": 0.0,
+    "longest_gap": 0.0,
+    "woke": -math.inf,  # when a gap last ended
+    "first_step": math.nan,
+    "present": 0.0,  # the last expected gradient was there, if only as zeros
+    "zeros": math.nan,  # the smallest zero fraction of the last review
+    "first_zeros": math.nan,
+    "motion": math.nan,  # the last update ratio, apart from weight decay
+    "best_motion": 0.0,
+    "best_moved": 0.0,  # the largest share of elements that one step changed
+    "samples": 0.0,
+    "rms": math.nan,  # of the weights
+    "first_rms": math.nan,
+    "uncleared": 0.0,  # steps in a row that began on the last one's gradient
+}
+
+
+class Judgement(NamedTuple):
+    """A rule's view of every parameter."""
+
+    kind: str
+    sick: np.ndarray
+    well: np.ndarray  # clearly free of it; between the two, a finding stays as it is
+    tell: Callable[[np.ndarray], tuple[int, str, str]]  # (first step, what, advice) for some
+
+
+@dataclass
+class Pace:
+    """How the model as a whole moves."""
+
+    began: int = -1  # the first step of this fit
+    idle_since: int = -1  # the first of a row of samples in which no layer moved
+    fastest: float = math.nan
+    lr: float = math.nan
+    peak_lr: float = 0.0
+    warming: bool = False
+
+
+class Evidence:
+    """Running numbers, as attributes that are arrays with one entry for each parameter."""
+
+    def __init__(self, thresholds: Thresholds, note: Callable[[str, str], None]) -> None:
+        self.thresholds, self.note = thresholds, note
+        self.names: list[str] = []
+        self.values = {key: np.empty(0) for key in _START}
+        self.levels = np.empty((LEVELS, 0))  # mean norms by review, latest last
+        self.loss, self.pace = LossTrend(), Pace()
+        self.step = -1
+        self.gain = math.nan
+        self.final = False  # the fit is about to end, so no more evidence will come
+        self.structure: Structure
+        self._previous: Reading | None = None
+
+    def __getattr__(self, key: str) -> np.ndarray:
+        if key not in _START:
+            raise AttributeError(key)
+        return self.values[key]
+
+    def adopt(self, layout: Layout, watched: np.ndarray) -> None:
+        """Follow a change of parameters. A replaced layer starts afresh."""
+        column = {name: index for index, name in enumerate(self.names)}
+        old = np.array([column.get(name, -1) for name in layout.names], int)
+        old[layout.fresh] = -1
+        self.values = {key: np.append(self.values[key], _START[key])[old] for key in _START}
+        self.levels = np.column_stack([self.levels, np.full(LEVELS, np.nan)])[:, old]
+        self.layout, self.names, self.watched = layout, layout.names, watched
+        self._column = {name: index for index, name in enumerate(self.names)}
+        self.trainable = self.stepped = np.zeros(len(old), bool)
+        self._previous = None
+
+    def restart(self) -> None:
+        """Begin a fit that may have another loss, optimizer or learning rate."""
+        kept = {key: self.values[key] for key in ("first_rms", "first_zeros")}
+        self.values = {key: np.full(len(self.names), start) for key, start in _START.items()} | kept
+        self.levels[:] = np.nan
+        self.loss, self.pace = LossTrend(), Pace()
+
+    @np.errstate(all="ignore")
+    def absorb(self, readings: list[Reading]) -> None:
+        """Take in the finite readings since the last review."""
+        streams = {reading.stream for reading in readings}
+        self.step = readings[-1].step
+        if self.pace.began < 0:
+            self.pace.began = readings[0].step
+        self.loss.extend([reading.loss for reading in readings])
+        # Opponents' losses say nothing about progress.
+        self.gain = self.loss.gain() if len(streams) == 1 else math.nan
+        table = np.array([reading.table for reading in readings])
+        expected = np.array([reading.trainable for reading in readings])
+        live = (table[..., PEAK] > 0) & expected
+        self.trainable = expected.any(0)
+        self.stepped = np.array([reading.stepped for reading in readings]).any(0)
+        self._count(readings, expected, live)
+
+        self.levels[:-1] = self.levels[1:]
+        self.levels[-1] = (np.sqrt(table[..., SQUARE]) * live).sum(0) / live.sum(0)
+        zeros = np.where(live, table[..., ZEROS] / table[..., COUNT], np.nan)
+        self.values["zeros"] = np.fmin.reduce(zeros)
+        np.copyto(self.first_zeros, zeros[0], where=np.isnan(self.first_zeros))
+        for reading in readings:
+            if reading.probes is not None:
+                self._probe(reading.probes, reading.probed_step)
+            self._previous = reading
+
+    def _count(self, readings: list[Reading], expected: np.ndarray, live: np.ndarray) -> None:
+        value = self.values
+        np.copyto(self.first_step, readings[0].step, where=self.trainable & (self.seen == 0))
+        if (live == expected).all() and not self.quiet.any():
+            steps = live.sum(0)
+            value["seen"] += steps
+            value["live"] += steps
+            return
+        for reading, due, got in zip(readings, expected, live, strict=True):
+            if reading.lr == 0:  # nothing can wake up yet
+                due = due & (got | ~reading.present)
+            if not got.any() and self._converged(reading):
+                continue
+            self.woke[got & (self.quiet > 1)] = reading.step
+            self.quiet_since[due & (self.quiet == 0)] = reading.step
+            np.maximum(self.longest_gap, self.quiet, out=self.longest_gap, where=got)
+            np.copyto(self.present, reading.present, where=due)
+            value["quiet"] = np.where(got, 0, self.quiet + due)
+            value["seen"] += due
+            value["live"] += got
+
+    def _converged(self, reading: Reading) -> bool:
+        """Whether a step without any gradient is one with nothing left to learn."""
+        if not self.live.any() or not reading.present.any() or (self.flat and reading.loss != 0):
+            return False
+        self.note(
+            "converged",
+            f"Every gradient was exactly zero at step {reading.step}, after the model had been "
+            "learning. A loss with a margin, or one that has saturated, does this once it is met.",
+        )
+        return True
+
+    def _probe(self, probes: np.ndarray, step: int) -> None:
+        self.values["uncleared"] = np.where(
+            probes[:, probe.CLEARED] > 0, 0, self.uncleared + (probes[:, probe.UNCLEARED] > 0)
+        )
+        before = self._previous
+        if before is None or before.step != step:
+            return
+        change, weight, overlap, moved, size = probes[:, : probe.SAMPLED + 1].T
+        # Weight decay shrinks a parameter along itself, whatever its gradient.
+        decay = np.where((overlap < 0) & (size > 1), overlap**2 / weight, 0)
+        motion = np.where(change > 0, np.sqrt(np.maximum(change - decay, 0) / weight), 0)
+        driven = (size > 0) & (before.table[:, PEAK] > 0)
+        np.copyto(self.rms, np.sqrt(weight / size), where=size > 0)
+        np.copyto(self.first_rms, self.rms, where=np.isnan(self.first_rms))
+        np.copyto(self.motion, motion, where=driven)
+        np.fmax(self.best_motion, motion, out=self.best_motion, where=size > 0)
+        np.fmax(self.best_moved, moved / size, out=self.best_moved)
+        self.values["samples"] += driven
+        self._keep_pace(before, motion, driven & before.stepped & self.watched)
+
+    def _keep_pace(self, reading: Reading, motion: np.ndarray, driven: np.ndarray) -> None:
+        if not driven.any():
+            return
+        # Any change is large beside weights that began at zero.
+        sized = driven & (self.first_rms > NEAR_ZERO)
+        pace = self.pace
+        pace.fastest = float(motion[sized if sized.any() else driven].max())
+        pace.warming = reading.lr > pace.lr
+        pace.lr, pace.peak_lr = reading.lr, max(pace.peak_lr, reading.lr)
+        if pace.fastest >= self.thresholds.idle_ratio:
+            pace.idle_since = -1
+        elif pace.idle_since < 0:
+            pace.idle_since = reading.step
+
+    @property
+    def flat(self) -> bool:
+        """The loss is known, and has not fallen."""
+        return self.gain < self.thresholds.progress
+
+    def where(self, chosen: np.ndarray) -> str:
+        return describe(self.pick(chosen), self.pick(self.layout.selected))
+
+    def pick(self, chosen: np.ndarray) -> list[str]:
+        return [self.names[column] for column in np.flatnonzero(chosen)]
+
+    def mask(self, names: Iterable[str]) -> np.ndarray:
+        chosen = np.zeros(len(self.names), bool)
+        chosen[[self._column[name] for name in names if name in self._column]] = True
+        return chosen
+
+    def layers_of(self, chosen: np.ndarray) -> np.ndarray:
+        """Every parameter of the modules that hold these."""
+        hit = np.zeros(len(chosen), bool)
+        hit[self.layout.layer[chosen]] = True
+        return hit[self.layout.layer]
+
+    @np.errstate(all="ignore")
+    def waking(self) -> np.ndarray:
+        """Parameters whose gradient is growing fast, or that sit behind a gate which is opening."""
+        waking = self.levels[-1] > 3 * np.fmin.reduce(self.levels[:2])
+        gates = (self.first_rms < NEAR_ZERO) & (self.rms < 0.1) & ~self.layout.bias
+        gates &= self.best_motion > self.thresholds.idle_ratio
+        gates &= self.levels[-1] > 1e-3 * np.fmax.reduce(self.levels[-1], initial=0)
+        if not gates.any():
+            return waking
+        modules = {module_of(name) for name in self.names}
+        parents = {module_of(module) for module in modules if module}
+        scopes = set()
+        for column in np.flatnonzero(gates):
+            # A gate is a parameter of its block, or of a small layer inside it.
+            module = module_of(self.names[column])
+            scope = module if module in parents else module_of(module)
+            if scope or not self.layout.matrix[column] or module:
+                scopes.add(f"{scope}." if scope else "")
+        prefixes = tuple(scopes)
+        return waking | np.array([name.startswith(prefixes) for name in self.names], bool)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "names": self.names,
+            "values": {key: values.tolist() for key, values in self.values.items()},
+            "levels": self.levels.tolist(),
+            "loss": vars(self.loss),
+            "pace": vars(self.pace),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.names = state["names"]
+        self.values = {key: np.array(values, float) for key, values in state["values"].items()}
+        self.levels = np.array(state["levels"], float)
+        self.loss, self.pace = LossTrend(**state["loss"]), Pace(**state["pace"])

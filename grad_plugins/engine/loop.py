@@ -1,0 +1,145 @@
+"""The entry for hand-written training loops."""
+
+import atexit
+from numbers import Real
+from types import TracebackType
+from typing import Any
+
+from torch import Tensor, nn
+
+from grad_plugins.engine.core import Engine
+from grad_plugins.guard import GO, Verdict
+from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
+from grad_plugins.measure.sums import PEAK
+from grad_plugins.options import Options, as_tuple
+from grad_plugins.record.findings import warn
+
+
+def scale_of(scaler: Any) -> float | None:
+    """The loss scale of a GradScaler that is in use."""
+    return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+
+
+class GradStats(Engine):
+    """Records, diagnoses and guards the gradients of a training loop.
+
+    Args:
+        model: The model, or its DDP, FSDP or ``torch.compile`` wrapper.
+        optimizer: None, one optimizer, or a list of them.
+        **options: The fields of ``grad_plugins.options.Options``.
+
+    Example::
+
+        stats = GradStats(model, optimizer)
+        loss.backward()
+        verdict = stats.observe(loss)
+        if not verdict.skip:
+            optimizer.step()
+        optimizer.zero_grad()
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
+        super().__init__(Options.parse(options))
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be the nn.Module itself, not {type(model).__name__}.")
+        self._optimizers = list(as_tuple(optimizer))
+        for item in self._optimizers:
+            if not hasattr(item, "param_groups"):
+                raise TypeError(f"optimizer must be optimizers, not {type(item).__name__}.")
+        self._module = model
+        self._warned: set[str] = set()
+        self._start()
+        if not self.meter.inventory.tensors:
+            raise ValueError(
+                "The model has no parameters. Keep its layers in attributes or in an "
+                "nn.ModuleList, not in a plain list."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_order": None}
+
+    def _start(self) -> None:
+        self.attach(self._module, self._optimizers, self._module)
+        self._order = OrderCheck([] if self.meter.ranks.size > 1 else self.meter.inventory.tensors)
+        self.begin()
+        if self.options.save_dir is not None:
+            atexit.register(self.finish, failed=True)
+
+    def observe(self, loss: Any = None, *, scaler: Any = None, optimizer: Any = None) -> Verdict:
+        """Call once for each optimizer step, after backward and before any clipping.
+
+        Args:
+            loss: The loss, before any scaling. It sharpens the diagnosis.
+            scaler: The ``GradScaler`` in use. Call this before ``scaler.unscale_``.
+            optimizer: The one that is about to step, where several take turns.
+        """
+        if not self.attached:
+            self._start()
+        index = None if optimizer is None else self._index_of(optimizer)
+        self._loss = None
+        if isinstance(loss, Tensor | Real):
+            self.add_loss(loss)  # type: ignore[arg-type]
+        elif loss is not None:
+            self._warn_once(f"observe() takes the loss, not a {type(loss).__name__}. Left out.")
+        stopped = self.policy.stop_reason
+        if self.measures:
+            self.meter.read(self._scale(scaler))
+            reading = self._take(index)
+            if self._misplaced(reading, loss):
+                self._warn_once(TOO_EARLY_OR_LATE.format(call="observe()"))
+                return GO
+            verdict = self._decide(reading, None, False, None)
+        else:
+            verdict = self.commit()
+        if verdict.stop and not stopped and self.meter.ranks.leader:
+            # Printed, so that no warning filter can hide it.
+            print(f"grad_plugins: stopping. Reason: {self.policy.stop_reason}", flush=True)
+            if self._saver:
+                self._saver.report(self.record)
+        self._remember_buffers()
+        return verdict
+
+    def _scale(self, scaler: Any) -> float | None:
+        scale = scale_of(scaler)
+        states = scaler._per_optimizer_states.values() if scale is not None else ()
+        if any(state["stage"].name == "UNSCALED" for state in states):
+            self._warn_once("Call observe() before scaler.unscale_() and any clipping.")
+            return 1.0
+        return scale
+
+    def _index_of(self, optimizer: Any) -> int:
+        if not any(known is optimizer for known in self._optimizers):
+            self._optimizers.append(optimizer)
+        return list(map(id, self._optimizers)).index(id(optimizer))
+
+    def _misplaced(self, reading: Any, loss: Any) -> bool:
+        tensors = self.meter.inventory.tensors
+        if self.meter.ranks.size > 1:  # every rank must come to the same answer
+            return not reading.present.any()
+        if reading.total_norm != 0:
+            column = int((reading.stepped & reading.present).argmax())
+            self._order.accept(tensors[column].grad)
+            return False
+        # Parameters outside the optimizer keep their gradient whatever the order.
+        mine = [t for t, stepped in zip(tensors, reading.stepped, strict=True) if stepped]
+        if not any(t.grad is not None for t in mine) and reading.table[:, PEAK].any():
+            return self.step > 0 and self._order.misplaced(mine, loss)
+        return self._order.misplaced(mine, loss)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and self.meter.ranks.leader:
+            self._warned.add(message)
+            warn(message)
+
+    def finish(self, failed: bool = False) -> None:
+        """After training: give the last findings, write ``save_dir`` and remove every hook."""
+        atexit.unregister(self.finish)
+        if self.attached:
+            self._order.release()
+            self.detach(failed)
+
+    def __enter__(self) -> "GradStats":
+        return self
+
+    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+        self.finish(failed=kind is not None)

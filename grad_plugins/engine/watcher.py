@@ -1,0 +1,217 @@
+"""The engine as the callbacks use it: with batches in view, causes traced and results logged."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from grad_plugins.engine.causes import LASTING, Causes, Replay
+from grad_plugins.engine.core import Clip, Engine
+from grad_plugins.engine.replay import Moment, size_of
+from grad_plugins.guard import GO, Verdict
+from grad_plugins.measure.sums import NONFINITE
+from grad_plugins.options import KINDS, LOG_DETAILS, MIB, Options, check_choice
+from grad_plugins.views.scalars import Scalars
+from grad_plugins.views.summary import verdict as verdict_line
+
+_WINDOW_BYTES = 256 * MIB  # of an accumulation window's batches, held for a replay
+_ONE_OFFS = ("spike", "nonfinite")
+
+
+class Watcher(Engine):
+    """Adds what only a framework's hooks allow."""
+
+    def __init__(self, options: Options, log_detail: str | None, explain: bool) -> None:
+        check_choice("log_detail", log_detail, LOG_DETAILS)
+        check_choice("explain", explain, (True, False))
+        super().__init__(options)
+        self.log_detail, self.explain = log_detail, explain
+        self.scalars = Scalars()
+        self._histograms: dict[str, Any] = {}
+        self._causes: Causes | None = None
+        self._replay: Replay | str = ""
+        self._window: deque[Moment] = deque()
+        self._suspects: tuple[int, list[Moment]] = (-1, [])
+        self._ending: tuple[int, list[Moment]] | None = None
+        self._open = False
+        self._vetoed: np.ndarray | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        fit = {"_causes": None, "_replay": "", "_window": deque(), "_suspects": (-1, [])}
+        return {**super().__getstate__(), **fit}
+
+    def start(
+        self, model: nn.Module, optimizers: Sequence[Any], owner: nn.Module, replay: Replay | str
+    ) -> None:
+        """Begin a fit. ``replay`` runs a batch again, or says why that would be unsafe."""
+        self.attach(model, optimizers, owner)
+        inventory = self.meter.inventory
+        if self.explain:
+            self._causes = Causes(owner, inventory, self.diagnosis.ledger)
+        several = self.meter.ranks.size > 1
+        self._replay = "a step is never replayed on several ranks" if several else replay
+        replays = (
+            self.explain and callable(self._replay) and self.policy.stop_on | self.policy.skip_on
+        )
+        self._device = inventory.tensors[0].device if replays and inventory.tensors else None
+        self._window, self._open, self._ending = deque(), False, None
+
+    def begin_batch(self, batch: Any, index: int, last: bool = False) -> None:
+        """Before each training batch's forward pass. ``last`` is for the fit's final one."""
+        if not self._open:
+            self._open = True
+            self._window.clear()
+            self.begin()
+        if self._device or self._saver:
+            if self._window.maxlen is None:
+                self._window = deque(maxlen=max(_WINDOW_BYTES // max(size_of(batch), 2**18), 1))
+            self._window.append(Moment.now(batch, index, self._device))
+        self.batch_index = index
+        if last:  # this is the last chance to trace
+            self.diagnosis.review(self.meter.structure(), final=True)
+        if self._causes and self.diagnosis.ledger.fresh:
+            self._causes.start(batch)
+
+    def before_backward(self, loss: Tensor) -> None:
+        if self._causes:
+            self._causes.mark_loss(loss)
+
+    def end_trace(self) -> None:
+        """After the batch's last backward pass."""
+        if self._causes and self._causes.trace:
+            self._causes.stop()
+
+    def take_histograms(self, scale: float | None) -> None:
+        """After a read, on a step that will be logged."""
+        if self.log_detail == "histograms" and self.measures:
+            self._histograms = self.meter.histograms(scale)
+
+    @property
+    def logs_layers(self) -> bool:
+        return self.log_detail in ("layers", "histograms")
+
+    def take_logs(self) -> tuple[dict[str, float], dict[str, Any]]:
+        """The scalars and histograms since the last call."""
+        histograms, self._histograms = self._histograms, {}
+        findings = len(self.diagnosis.ledger.active(*KINDS))
+        return self.scalars.report(self.logs_layers, findings), histograms
+
+    def has_read(self, index: int | None) -> bool:
+        """Whether this optimizer's coming step needs no further read."""
+        return not self.measures or self.meter.has_read(index)
+
+    def may_be_repaired(self) -> bool:
+        """Whether the latest read is not finite, with no scaler to drop it."""
+        snapshot = self.meter.snapshot
+        if not self.measures or snapshot is None or snapshot.scale is not None:
+            return False
+        return self.meter.ranks.size > 1 or bool(np.count_nonzero(snapshot.table[:, NONFINITE]))
+
+    def clear_vetoed(self) -> None:
+        """Leave no gradient of a dropped step behind; after a stop, none at all."""
+        self.meter.clear(None if self.policy.stop_reason else self._vetoed)
+        self._vetoed = None
+
+    def recheck(self, index: int | None, too_late: str) -> Verdict:
+        """Check a further evaluation within a step that is committed, for NaN and infinity only."""
+        self._losses = []
+        if self.last is None or not self.policy.watches_every_step:
+            return GO
+        if self.last.skipped:
+            return Verdict(skip=True)
+        self.meter.read()
+        reading = self.meter.take(self.step - 1, index, None)
+        if not reading.nonfinite or self.meter.repaired(reading):
+            return GO
+        self.event = self.diagnosis.not_finite(reading, self.batch_index, list, True)
+        verdict = self.policy.judge(reading.stream, self.event, ())
+        self._react(reading, self.event, verdict, too_late)
+        return verdict
+
+    def commit(
+        self,
+        index: int | None = None,
+        *,
+        clip: Clip | None = None,
+        dropped: bool = False,
+        too_late: str | None = None,
+    ) -> Verdict:
+        step, stopped = self.step, self.policy.stop_reason
+        verdict = super().commit(index, clip=clip, dropped=dropped, too_late=too_late)
+        self._open = False
+        if self.last is not None and self.last.step == step:
+            self.scalars.add(self.last, clip is not None)
+        if self.event in _ONE_OFFS:
+            self._suspects = step, list(self._window)
+        if verdict.skip and self.last is not None:
+            self._vetoed = self.last.stepped | (False if self._vetoed is None else self._vetoed)
+        if verdict.stop and verdict.skip and not stopped:
+            self._ending = step, list(self._window)
+        return verdict
+
+    def _found(self, verdict: Verdict) -> None:
+        # Findings wait for the end of the batch, when their causes can be looked for. The unused
+        # parameters of a DDP model cannot wait: the next forward pass raises.
+        if self.meter.unreduced() is not None:
+            if self._causes:
+                self._causes.give_up("DistributedDataParallel allows no further step")
+            self.announce()
+
+    def end_batch(self) -> None:
+        """After each training batch: look for causes, and announce the findings that are ready."""
+        self.end_trace()
+        ending, self._ending = self._ending, None
+        if not self.diagnosis.ledger.fresh:
+            return
+        self._save_batches()
+        if causes := self._causes:
+            kinds = (*LASTING, *_ONE_OFFS)
+            if ending and self.event != "ruined":
+                if callable(self._replay):
+                    causes.replay(self._replay, ending[1], kinds)
+                else:
+                    causes.give_up(self._replay, kinds)
+            if self.event == "nonfinite":
+                causes.give_up("only a step that ends the run is replayed", ["nonfinite"])
+            if causes.open():
+                return
+        self.announce()
+
+    def _save_batches(self) -> None:
+        step, moments = self._suspects
+        ledger = self.diagnosis.ledger
+        for finding in [f for f in ledger.fresh if f.kind in _ONE_OFFS and f.step == step]:
+            self._suspects = (-1, [])
+            if len(moments) > 1:
+                numbers = f"{moments[0].number} to {moments[-1].number}"
+                finding = ledger.detail(finding, f"That step accumulated batches {numbers}.")
+            if self._saver:
+                paths = [self._saver.batch(m.batch, step, m.number) for m in moments]
+                if paths and all(paths):
+                    more = ", with the others of its step" if len(paths) > 1 else ""
+                    ledger.detail(finding, f"The batch is saved at {paths[-1]}{more}.")
+
+    def _closing(self) -> None:
+        self._save_batches()
+        if self._causes:
+            self._causes.give_up("the fit ended before another step could be traced")
+        self.announce()
+
+    def finish(self, failed: bool = False) -> None:
+        """End a fit, and tell the user how it went."""
+        if not self.attached:
+            return
+        if self._causes:
+            self._causes.stop(use=False)
+        leader = self.meter.ranks.leader
+        try:
+            self.detach(failed)
+        finally:
+            self._causes, self._replay, self._suspects = None, "", (-1, [])
+            self._window.clear()
+            record = self.record
+            if leader and (record.findings or not failed):
+                lines = [f"grad_plugins: {verdict_line(record)}", *map(str, record.findings)]
+                print("\n".join(lines), flush=True)

@@ -1,0 +1,233 @@
+"""Event timing and Learner signals."""
+
+from dataclasses import fields
+from functools import partial
+from typing import Any, Literal
+
+from fastai.callback.core import Callback, CancelFitException, CancelStepException
+from fastai.learner import ValueMetric
+
+from grad_plugins.engine import Watcher
+from grad_plugins.engine.shadow import Shadows
+from grad_plugins.fastai.learner import Setup, disarm_saving, enclosing_fine_tune, trackers
+from grad_plugins.guard import Verdict
+from grad_plugins.options import Options
+from grad_plugins.record import Record
+
+_EXPORT_VERSION = 1
+
+
+class _Fit:
+    """What lasts for one fit. A plain object: a Callback's attributes fall through to the Learner."""
+
+    def __init__(self, learn: Any) -> None:
+        self.learn = learn
+        self.setup: Setup
+        self.epochs, self.gate = Shadows(), Shadows()
+        self.column: ValueMetric | None = None
+        self.undecided = self.backward_cancelled = self.enough = False
+        self.trackers = False
+
+
+class GradStatsCallback(Callback):
+    """Records every layer's gradient, says what is wrong with it, and guards the weights.
+
+    Args:
+        log_detail: "summary", "layers", "histograms" or None.
+        explain: Whether to trace a step for the operation and line behind a finding.
+        **options: The fields of ``grad_plugins.options.Options``.
+    """
+
+    order = 7  # after GradientAccumulation's gate; before unscaling and clipping
+    run_valid = False
+
+    def __init__(
+        self,
+        log_detail: Literal["summary", "layers", "histograms"] | None = "summary",
+        explain: bool = True,
+        **options: Any,
+    ) -> None:
+        self._set(_watcher=Watcher(Options.parse(options), log_detail, explain))
+        self._set(_fit=None, _stopped_in=None)
+
+    def _set(self, **values: Any) -> None:
+        vars(self).update(values)  # Callback.__setattr__ searches the Learner and the model
+
+    @property
+    def record(self) -> Record:
+        """Everything up to now. Later steps do not change it; ask again for those."""
+        return self._watcher.record
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An exported learner carries the settings, and no history."""
+        watcher = self._watcher
+        options = {item.name: getattr(watcher.options, item.name) for item in fields(Options)}
+        options["thresholds"] = vars(options["thresholds"])
+        settings = {"log_detail": watcher.log_detail, "explain": watcher.explain, **options}
+        return {"version": _EXPORT_VERSION, "learn": self.learn, "settings": settings}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > _EXPORT_VERSION:
+            raise ValueError("This learner was exported with a newer grad_plugins. Upgrade it.")
+        GradStatsCallback.__init__(self, **state["settings"])
+        self._set(learn=state["learn"])
+
+    def before_fit(self) -> None:
+        learn = self.learn
+        # validate and get_preds send this event too, holding the Learner's lock.
+        if learn.lock.locked() or hasattr(learn, "lr_finder") or not learn.opt:
+            return
+        self._end(failed=True)
+        fit = _Fit(learn)
+        self._set(_fit=fit)
+        # fastai has no event for an exception.
+        fit.epochs.cast(learn, "_do_epoch", self._do_epoch)
+        if self._watcher.log_detail is not None:
+            fit.column = ValueMetric(self._mean_norm, "grad_norm")
+            learn.metrics = [*learn.metrics, fit.column]
+
+    def _mean_norm(self) -> float:
+        return self._watcher.scalars.epoch_mean()
+
+    def _do_epoch(self) -> None:
+        try:
+            type(self.learn)._do_epoch(self.learn)
+        except BaseException as error:
+            if not type(error).__name__.startswith("Cancel"):
+                self._end(failed=True)
+            raise
+
+    def before_train(self) -> None:
+        fit, watcher, learn = self._fit, self._watcher, self.learn
+        if fit is None:
+            return
+        watcher.scalars.new_epoch()
+        if watcher.attached:
+            return
+        if self._stopped_in is not None and self._stopped_in is enclosing_fine_tune():
+            fit.enough = True
+            raise CancelFitException
+        self._set(_stopped_in=None)
+        # Not before_fit: distributed and half-precision wrappers are put on after ours runs.
+        fit.setup = Setup(learn)
+        fit.trackers = watcher.log_detail is not None and any(True for _ in trackers(learn))
+        owner = getattr(learn.model, "module", learn.model) if _wrapped(learn) else learn.model
+        watcher.start(learn.model, fit.setup.optimizers, owner, fit.setup.replay)
+
+    def before_batch(self) -> None:
+        if self._fit:
+            learn = self.learn
+            last = learn.iter + 1 == learn.n_iter and learn.epoch + 1 == learn.n_epoch
+            self._watcher.begin_batch((learn.xb, learn.yb), learn.iter, last)
+
+    def before_backward(self) -> None:
+        if self._fit:
+            self._watcher.before_backward(self.learn.loss_grad)
+
+    def after_cancel_backward(self) -> None:
+        if self._fit:
+            self._fit.backward_cancelled = True
+
+    def after_backward(self) -> None:
+        fit, watcher = self._fit, self._watcher
+        if fit is None:
+            return
+        watcher.end_trace()
+        if not fit.backward_cancelled:
+            watcher.add_loss(self.learn.loss)
+        if fit.setup.window_closes():
+            scale, guarded = fit.setup.scale()
+            watcher.read(scale, guarded)
+            if fit.trackers and watcher.step % _HISTOGRAM_STEPS == 0:
+                watcher.take_histograms(scale)
+            fit.undecided = True
+
+    def before_step(self) -> None:
+        fit = self._fit
+        if fit is None or not fit.undecided:
+            return
+        if self._watcher.may_be_repaired():
+            # Later callbacks may yet repair the gradients, so the decision waits for the step.
+            fit.gate.cast(self.learn.opt, "step", self._step_if_repaired)
+        elif self._commit().skip:
+            # Cancelling now would leave a scaler with an update but no check of the gradients.
+            fit.gate.cast(self.learn.opt, "step", _cancel_step)
+
+    def _step_if_repaired(self) -> None:
+        self._fit.gate.lift()
+        if self._commit().skip:
+            raise CancelStepException
+        self.learn.opt.step()
+
+    def _commit(self, dropped: bool = False) -> Verdict:
+        fit, watcher = self._fit, self._watcher
+        fit.undecided = False
+        verdict = watcher.commit(clip=fit.setup.clip, dropped=dropped)
+        if verdict.stop and verdict.skip:
+            watcher.end_batch()
+            self._stop()
+        fit.enough = verdict.stop
+        return verdict
+
+    def _stop(self) -> None:
+        self._watcher.clear_vetoed()  # CancelFitException skips zero_grad
+        self._set(_stopped_in=enclosing_fine_tune())
+        raise CancelFitException
+
+    def after_batch(self) -> None:
+        fit, watcher = self._fit, self._watcher
+        if fit is None:
+            return
+        fit.gate.lift()
+        fit.backward_cancelled = False
+        if fit.undecided and watcher.may_be_repaired():  # another callback cancelled the step
+            self._commit(dropped=True)
+        fit.undecided = False
+        watcher.end_batch()
+        if fit.trackers:
+            values, histograms = watcher.take_logs()
+            for sink in trackers(self.learn) if values else ():
+                sink.scalars(values)
+                if histograms:
+                    sink.histograms(histograms)
+        if fit.enough:
+            self._stop()
+
+    def after_train(self) -> None:
+        fit, watcher = self._fit, self._watcher
+        if fit is None or not watcher.attached:
+            return
+        for sink in trackers(self.learn) if watcher.logs_layers else ():
+            sink.flow(watcher.record)
+        if watcher.stop_for_ruined_weights():  # before the epoch's checkpoint
+            self._stop()
+
+    def after_cancel_fit(self) -> None:
+        fit, watcher = self._fit, self._watcher
+        if fit and watcher.policy.stop_reason:
+            disarm_saving(self.learn, watcher.attached and watcher.check_weights())
+
+    def after_fit(self) -> None:
+        if not self.learn.lock.locked():
+            self._end(failed=False)
+
+    def _end(self, failed: bool) -> None:
+        fit = self._fit
+        if fit is None:
+            return
+        self._set(_fit=None)
+        fit.gate.lift()
+        fit.epochs.lift()
+        fit.learn.metrics = [metric for metric in fit.learn.metrics if metric is not fit.column]
+        self._watcher.finish(failed)
+
+
+_HISTOGRAM_STEPS = 50  # fastai's trackers log every batch, which is too often for histograms
+
+
+def _wrapped(learn: Any) -> bool:
+    return type(learn.model).__name__.endswith("DataParallel")
+
+
+def _cancel_step() -> None:
+    raise CancelStepException

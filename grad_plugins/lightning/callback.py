@@ -1,0 +1,207 @@
+"""Hook timing and Trainer signals."""
+
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from grad_plugins.engine import Watcher
+from grad_plugins.engine.loop import scale_of
+from grad_plugins.engine.shadow import Shadows
+from grad_plugins.guard import NonFiniteWeightsError
+from grad_plugins.lightning import logs, steps
+from grad_plugins.lightning.base import Callback
+from grad_plugins.lightning.handover import Handover
+from grad_plugins.measure.shards import refuse_deepspeed
+from grad_plugins.options import Options
+from grad_plugins.record import Record
+from grad_plugins.views.scalars import NORM
+
+_BYPASSED = "the optimizer's step does not go through Lightning (use self.optimizers())"
+_INNER = "the optimizer had already moved the weights within this step, as LBFGS does"
+
+
+class GradStatsCallback(Callback):
+    """Records every layer's gradient, says what is wrong with it, and guards the weights.
+
+    Args:
+        log_detail: "summary", "layers", "histograms" or None.
+        explain: Whether to trace a step for the operation and line behind a finding.
+        **options: The fields of ``grad_plugins.options.Options``.
+    """
+
+    def __init__(
+        self,
+        log_detail: Literal["summary", "layers", "histograms"] | None = "summary",
+        explain: bool = True,
+        **options: Any,
+    ) -> None:
+        self._watcher = Watcher(Options.parse(options), log_detail, explain)
+        self._handover = Handover()
+        self._gate = Shadows()
+        self._hooks: list[Any] = []
+        self._monitored: dict[str, Tensor] = {}
+        self._fitting = False
+
+    @property
+    def record(self) -> Record:
+        """Everything up to now. Later steps do not change it; ask again for those."""
+        self._collect()
+        return self._watcher.record
+
+    def _collect(self) -> None:
+        if not self._watcher.attached:
+            self._watcher = self._handover.receive() or self._watcher
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._collect()
+        return {**vars(self), "_gate": Shadows(), "_hooks": [], "_monitored": {}}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._fitting = stage == "fit"
+        if self._fitting:
+            refuse_deepspeed(trainer.strategy)
+            self._collect()
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        # Not on_fit_start: the optimizers, FSDP's wrapping and a resumed state all come later.
+        replay = steps.replayer(trainer, pl_module)
+        self._watcher.start(trainer.model, trainer.optimizers, pl_module, replay)
+        self._automatic = pl_module.automatic_optimization
+        clipping = type(pl_module).configure_gradient_clipping
+        self._own_clipping = not clipping.__qualname__.startswith("LightningModule.")
+        self._committed = -1  # the global step of the last commit
+        self._stepped = self._vetoed = self._read = False
+        self._hooks = [
+            optimizer.register_step_post_hook(partial(self._after_step, trainer, index))
+            for index, optimizer in enumerate(() if self._automatic else trainer.optimizers)
+        ]
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._monitored = trainer.callback_metrics
+        self._last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        last = self._last_epoch and trainer.is_last_batch
+        last = last or (trainer.max_steps > 0 and trainer.global_step + 1 >= trainer.max_steps)
+        self._closes = not self._automatic or not trainer.fit_loop._should_accumulate()
+        self._watcher.begin_batch(batch, batch_idx, last and self._closes)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
+        self._watcher.before_backward(loss)
+        self._loss = loss
+
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        watcher = self._watcher
+        if self._automatic:
+            watcher.end_trace()
+        scale = scale_of(steps.scaler_of(trainer))
+        # Lightning has multiplied the loss by the scale, and divided it by the window.
+        factor = trainer.accumulate_grad_batches / (scale or 1)
+        watcher.add_loss(vars(self).pop("_loss"), factor)
+        if self._closes:
+            self._read = True
+            watcher.read(scale)
+            if watcher.log_detail == "histograms" and logs.is_due(trainer):
+                watcher.take_histograms(scale)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        optimizer = getattr(optimizer, "_optimizer", optimizer)
+        index = next((i for i, o in enumerate(trainer.optimizers) if o is optimizer), None)
+        dropped = False
+        if not self._read or not self._watcher.has_read(index):
+            # A None loss ran no backward. Earlier batches of the window are still applied, unless
+            # there is a scaler, which then neither unscales nor steps.
+            scale = scale_of(steps.scaler_of(trainer))
+            dropped = self._automatic and scale is not None
+            self._watcher.read(scale if dropped else None)
+        # The user's own hooks come after this one, and may yet repair the gradients. So the
+        # decision waits for the last call before the step.
+        name = "configure_gradient_clipping" if self._automatic else "on_before_optimizer_step"
+        decide = partial(self._decide, trainer, index, dropped, getattr(pl_module, name))
+        self._gate.cast(pl_module, name, decide)
+
+    def _decide(
+        self, trainer: Any, index: int | None, dropped: bool, hook: Any, optimizer: Any, **clip: Any
+    ) -> None:
+        self._gate.lift()
+        users_own = self._own_clipping or not self._automatic
+        if users_own:
+            hook(optimizer, **clip)
+        if trainer.global_step == self._committed:
+            verdict = self._watcher.recheck(index, _INNER)
+        else:
+            verdict = self._watcher.commit(index, clip=steps.clip_of(trainer), dropped=dropped)
+        self._committed, self._stepped = trainer.global_step, True
+        self._read &= not self._automatic
+        if verdict.skip:
+            self._vetoed = True
+            steps.veto(optimizer, scale_of(steps.scaler_of(trainer)) is not None)
+        elif not users_own:  # clipping by value fails when every gradient is None
+            hook(optimizer, **clip)
+        if verdict.stop:
+            trainer.should_stop = True
+
+    def _after_step(self, trainer: Any, index: int | None, *_: object) -> None:
+        if not self._stepped and self._watcher.has_read(index):
+            trainer.should_stop |= self._watcher.commit(index, too_late=_BYPASSED).stop
+        self._stepped = False
+
+    def on_train_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        watcher = self._watcher
+        if not trainer.optimizers and self._read:  # the module keeps its optimizers to itself
+            self._after_step(trainer, None)
+        self._stepped = False
+        watcher.end_batch()
+        if self._vetoed:
+            self._vetoed = False
+            watcher.clear_vetoed()
+        if watcher.log_detail is not None and self._closes:
+            self._monitored[NORM] = torch.scalar_tensor(watcher.scalars.norm, dtype=torch.float64)
+            if logs.is_due(trainer):
+                logs.log_step(trainer, watcher)
+        if trainer.should_stop and trainer.checkpoint_callbacks and watcher.policy.stop_reason:
+            self._refuse_ruined()
+
+    def _refuse_ruined(self) -> None:
+        if self._watcher.stop_for_ruined_weights():
+            raise NonFiniteWeightsError(
+                f"{self._watcher.policy.stop_reason} Training was ended before a checkpoint of "
+                "these weights could replace a good one."
+            )
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._watcher.attached:
+            self._refuse_ruined()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        logs.log_epoch(trainer, self._watcher)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._finish(trainer, failed=False)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(trainer, failed=True)
+
+    def _finish(self, trainer: Any, failed: bool) -> None:
+        self._gate.lift()
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._watcher.attached:
+            self._watcher.finish(failed)
+            if trainer.is_global_zero:
+                self._handover.send(self._watcher)
+
+    def state_dict(self) -> dict[str, Any]:
+        self._collect()
+        return self._watcher.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # trainer.test(ckpt_path="best") must not cut the record back to that checkpoint.
+        if self._fitting or not self._watcher.step:
+            self._watcher.load_state_dict(state_dict)

@@ -1,0 +1,76 @@
+"""What measuring hands to the rest of the package. Plain arrays, with one entry per parameter."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+# Columns of the table of occasional measurements. All are sums, so that shards add up.
+CHANGE = 0  # sum of (new weight - old weight)^2
+WEIGHT = 1  # sum of old weight^2
+OVERLAP = 2  # sum of change * old weight
+MOVED = 3  # elements that changed
+SAMPLED = 4  # elements that the four columns above stand for
+ALIVE = 5  # probed units that have had a gradient
+UNITS = 6  # probed units
+UNCLEARED = 7  # 1 if the last step's gradient was still there when backward began
+CLEARED = 8  # 1 if it was gone
+PROBES = 9
+
+
+@dataclass
+class Layout:
+    """The parameters: the model's in its order, then any that only an optimizer holds."""
+
+    names: list[str]
+    selected: np.ndarray  # recorded and diagnosed
+    size: np.ndarray
+    layer: np.ndarray  # parameters of one module share a number
+    bias: np.ndarray
+    matrix: np.ndarray  # has two dimensions or more
+    embedding: np.ndarray
+    normalizer: np.ndarray  # belongs to a normalization layer
+    dtypes: list[str]
+    fresh: np.ndarray  # another tensor than the previous layout had under this name
+
+
+@dataclass
+class Ownership:
+    """Which optimizer steps which parameter."""
+
+    owned: np.ndarray  # [optimizers, parameters]; one row of ones if no optimizer was given
+    group: np.ndarray  # index into the groups of all optimizers, or -1
+
+
+@dataclass(slots=True)
+class Reading:
+    """The true gradient of one optimizer step."""
+
+    step: int
+    layout: Layout
+    table: np.ndarray  # the columns of ``sums``
+    present: np.ndarray  # had a gradient
+    trainable: np.ndarray  # was expected to have one
+    stepped: np.ndarray  # is trainable and belongs to the optimizer that steps
+    stream: int  # equal for steps that train the same parameters
+    optimizer_index: int
+    total_norm: float
+    nonfinite: bool
+    loss: float
+    loss_given: bool
+    lr: float
+    scale: float | None  # the loss scale, where a scaler guards the step
+    probes: np.ndarray | None = None
+    probed_step: int = -1  # the step whose update ``probes`` describes
+    skipped: bool = False
+    clipped: bool = False
+
+
+@dataclass
+class Structure:
+    """What a look at the model and its optimizers shows, beyond any one step's gradient."""
+
+    owned: np.ndarray
+    lr: np.ndarray  # NaN without an optimizer
+    planned_lr: float  # the largest rate that a scheduler starts from or heads for; else 0
+    unregistered: list[str] = field(default_factory=list)  # get gradients, outside parameters()
+    stale: dict[str, list[str]] = field(default_factory=dict)  # tensor -> parameters it came from

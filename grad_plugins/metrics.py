@@ -1,0 +1,89 @@
+"""A torchmetrics Metric for one whole-model gradient statistic."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any
+
+if not find_spec("torchmetrics"):
+    raise ModuleNotFoundError(
+        "grad_plugins.metrics needs torchmetrics: pip install torchmetrics", name="torchmetrics"
+    )
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from grad_plugins.engine.loop import scale_of
+from grad_plugins.measure.meter import Meter
+from grad_plugins.measure.order import TOO_EARLY_OR_LATE
+from grad_plugins.measure.sums import derive, merge
+from grad_plugins.options import Options, check_choice
+from grad_plugins.record.findings import warn
+
+STATS = ("norm", "mean", "std", "mean_abs", "max_abs", "zero_fraction", "nonfinite")
+
+
+class GradStatsMetric(Metric):
+    """The mean, over updates, of one statistic of all the model's gradients taken as one vector.
+
+    Args:
+        stat: "norm", "mean", "std", "mean_abs", "max_abs", "zero_fraction" or "nonfinite".
+        **kwargs: The options of ``torchmetrics.Metric``.
+    """
+
+    is_differentiable = False
+    higher_is_better = None
+    full_state_update = False
+
+    sums: Tensor
+    steps: Tensor
+
+    def __init__(self, stat: str = "norm", **kwargs: Any) -> None:
+        check_choice("stat", stat, STATS)
+        super().__init__(**kwargs)
+        self.stat = stat
+        self._meter: Meter | None = None
+        self._warned = False
+        # Every statistic is kept, whichever is shown. A MetricCollection merges metrics whose
+        # states agree, and this way that is right, and saves it a read.
+        self.add_state("sums", torch.zeros(len(STATS), dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("steps", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_meter": None}
+
+    def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> nn.Module:
+        """Follow the model to its device, but not to its precision."""
+        device = fn(torch.zeros(0, device=self.device)).device
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        return super()._apply(
+            lambda t: t.to(device, wide if t.is_floating_point() and t.dim() else None),
+            *args,
+            **kwargs,
+        )
+
+    def update(self, model: nn.Module, scaler: Any = None) -> None:
+        """Add the gradients that ``model`` holds now. A scaler's overflowed step is left out."""
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"update() takes the model, not {type(model).__name__}.")
+        if self._meter is None or self._meter.inventory.model is not model:
+            self._meter = Meter(model, [], Options())
+            self._meter.release()
+        table, present = self._meter.whole(scale_of(scaler))
+        if not present.any():
+            if not self._warned:
+                self._warned = True
+                warn(TOO_EARLY_OR_LATE.format(call="metric.update()"))
+            return
+        stats = derive(merge(table, np.zeros(1, int)), np.ones(1, bool))
+        if not (stats["nonfinite"][0] and scale_of(scaler) is not None):
+            self.sums.add_(torch.from_numpy(np.concatenate([*stats.values()])).to(self.sums))
+            self.steps.add_(1)
+
+    def compute(self) -> Tensor:
+        return self.sums[STATS.index(self.stat)] / self.steps
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot one value of the metric, or a sequence of them. Returns the figure and axes."""
+        return self._plot(val, ax)
