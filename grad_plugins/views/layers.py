@@ -120,7 +120,10 @@ def condense(layers: list[Layer], most: int) -> list[Layer]:
             layers = finer
             break
         coarser = finer
-    return coarser if 2 * len(coarser) > most else merge(layers, most)
+    # "blocks.0 to 5" reads well and "attn to norm2" does not, so whole modules win over the latter.
+    numbered = 2 * sum(layer.path.rpartition(".")[2].isdigit() for layer in layers) > len(layers)
+    enough = most / 2 if numbered else min(most / 2, 3)
+    return coarser if len(coarser) > enough else merge(layers, most)
 
 
 def blamed(

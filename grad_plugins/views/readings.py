@@ -116,7 +116,10 @@ def snapshot(record: Record, step: int | None = None) -> Snapshot:
     findings = [
         finding
         for finding in record.findings
-        if finding.step <= moment and (finding.cleared is None or moment < finding.cleared)
+        if finding.step <= moment
+        and (finding.cleared is None or moment < finding.cleared)
+        # A spike says nothing about the layers at any other step.
+        and (finding.kind != "spike" or finding.step == end)
     ]
     if rows[-1] == last:
         when += " (update skipped)" if record.skipped[last] else ""

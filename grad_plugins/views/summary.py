@@ -45,7 +45,7 @@ def verdict(record: Record) -> str:
         watched = counted(len(record.names), "parameter")
         sentences.append(f"Watched {watched} up to step {record.steps[-1]}.")
     if record.stop_reason:
-        reason = plain(record.stop_reason.partition("\n")[0]).rstrip(".")
+        reason = plain(record.stop_reason.partition("\n")[0].partition(". ")[0]).rstrip(".")
         sentences.append(f"Stopped: {reason}.")
     return " ".join(sentences)
 

@@ -57,6 +57,11 @@ def test_condensing_keeps_the_ends_of_a_model_apart():
     ]
 
 
+def test_condensing_prefers_whole_modules_to_ranges_of_unlike_ones():
+    labels = [layer.label() for layer in condense(choose(synthetic.model_names(76)), 20)]
+    assert labels == ["embed", *(f"blocks.{i}" for i in range(6)), "head"]
+
+
 def test_pooled_layers_agree_with_the_tree():
     record = synthetic.broken()
     layers = choose(record.names, depth=2)

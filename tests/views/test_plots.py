@@ -116,6 +116,20 @@ def test_every_statistic_has_a_value_in_every_cell(stat):
     assert cells.shape == (2, 60) and not np.ma.is_masked(cells)
 
 
+def test_a_statistic_that_is_zero_is_not_called_a_zero_gradient():
+    record = synthetic.healthy()
+    record["update_ratio"][:, :2] *= 0
+    figure = plot_history(record, "update_ratio")
+    assert painted(figure) == {State.ZERO} and "gradient or update_ratio is zero" in words(figure)
+
+
+def test_the_scale_stays_when_every_layer_ended_in_nan():
+    record = synthetic.healthy()
+    synthetic.plant(record, "nonfinite", rows=-1)
+    figure = plot_flow(record)
+    assert painted(figure) == {State.NONFINITE} and "1e-3" in words(figure)
+
+
 def test_signed_means_render_with_their_faults():
     assert painted(plot_history(synthetic.broken(24), "mean")) == set(FAULTS)
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import synthetic
 
-from grad_plugins import Record, summary
+from grad_plugins import Finding, Record, summary
 from grad_plugins.views.summary import verdict
 
 
@@ -85,6 +85,13 @@ def test_a_finding_marks_the_table_only_while_it_stands():
     record = synthetic.broken()
     marked = [row(summary(record, step=s), "head").endswith("spike") for s in (29, 30, 31, None)]
     assert marked == [False, True, False, False]
+
+
+def test_an_old_spike_does_not_mark_the_end_of_the_run():
+    record = synthetic.healthy()
+    record.findings = [Finding("spike", ("classifier.weight",), 30, "")]
+    assert "spike" in row(summary(record, step=30), "classifier")
+    assert "spike" not in row(summary(record), "classifier")
 
 
 def test_both_sides_of_a_gan_are_shown():

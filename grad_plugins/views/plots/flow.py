@@ -63,7 +63,7 @@ def plot_flow(
         *ax.plot(largest, rows, ">", color="#41a5b4", ms=size, label="largest"),
     ]
     counts = np.array([moment.counts(layer) for layer in chosen])
-    handles += _lanes(ax, counts, *draw.decades(np.append(mean, largest), least=4))
+    handles += _lanes(ax, counts, np.append(mean, largest))
     kinds = blamed(record.names, chosen, moment.findings)
     handles += _shade(ax, kinds)
 
@@ -75,12 +75,13 @@ def plot_flow(
     return figure
 
 
-def _lanes(ax: Axes, counts: np.ndarray, low: int, high: int) -> list[Artist]:
+def _lanes(ax: Axes, counts: np.ndarray, values: np.ndarray) -> list[Artist]:
     """Give each state that occurs a lane: NaN beyond the largest values, the rest below zero."""
+    low, high = draw.decades(values, least=4)
     width = _LANE * (high - low)
     left, right = low - width / 2, high + width / 2
     narrow = ax.bbox.width / ax.figure.dpi < 5.5
-    ticks = draw.powers(low, high, most=4 if narrow else 8) if counts[:, State.FINE].any() else {}
+    ticks = {} if np.isnan(values).all() else draw.powers(low, high, most=4 if narrow else 8)
     handles: list[Artist] = []
     partial = False
     for state in (State.ZERO, State.MISSING, State.IDLE, State.NONFINITE):

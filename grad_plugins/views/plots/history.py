@@ -135,9 +135,12 @@ def _heat_map(ax: Axes, bar: Axes, cells: Timeline, stat: str, extent: Any) -> l
     steps = extent[0] + (window + 0.5) * (extent[1] - extent[0]) / len(states)
     ax.plot(steps, band, "s", ms=3.5, color=COLOURS[State.NONFINITE])
 
+    words = dict(WORDS)
+    if ((slices == State.ZERO).any(-1) & ~cells.has(State.ZERO)).any():
+        words[State.ZERO] = f"gradient or {stat} is zero"
     handles: list[Artist] = [
         Patch(color=COLOURS[state], label=word)
-        for state, word in WORDS.items()
+        for state, word in words.items()
         if (slices == state).any()
     ]
     if (slices[..., 0] != slices[..., -1]).any():
