@@ -143,13 +143,13 @@ class Options:
         if not isinstance(self.save_dir, str | os.PathLike | None):
             raise TypeError(f"save_dir must be a folder's path or None, not {self.save_dir!r}.")
 
-    @classmethod
-    def parse(cls, keywords: dict[str, Any]) -> "Options":
-        """Build from a user's keywords; an unknown one gets the list of valid ones."""
-        known = [item.name for item in fields(cls)]
-        for name in keywords.keys() - known:
+
+def check_names(keywords: Iterable[str]) -> None:
+    """Raise a ``TypeError`` that lists the options, if a keyword is not one of them."""
+    known = [item.name for item in fields(Options)]
+    for name in keywords:
+        if name not in known:
             raise TypeError(f"There is no option {name!r}. Choose from: {', '.join(known)}.")
-        return cls(**keywords)
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

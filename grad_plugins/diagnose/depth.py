@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from grad_plugins.diagnose.evidence import LEVELS, REVIEW, Evidence, Judgement
+from grad_plugins.diagnose.evidence import LARGE, LEVELS, REVIEW, Evidence, Judgement
 
 _CANCELLED = 1e-4  # a bias's gradient over its own weight's: rounding noise
 
@@ -68,14 +68,18 @@ def _starved(e: Evidence, weak: np.ndarray, layers: np.ndarray, share: np.ndarra
     if not weak.any() or not len(trained):
         return weak
     # Decay through depth starves the far end first. A weak layer between strong ones is a branch.
-    from_an_end = weak[trained[0]] or (e.flat and weak[trained[-1]])
-    never_moved = e.best_motion < 10 * e.thresholds.idle_ratio
-    deep = (weak & (share[-1] < 0.1 * e.thresholds.vanishing_ratio)).any()
-    if e.flat:
-        sick = (from_an_end and (deep or never_moved[weak].any())) or (deep and weak.sum() > 2)
+    limits = e.thresholds
+    still = weak & (e.best_motion < 10 * limits.idle_ratio)
+    deep = weak & (share[-1] < 0.1 * limits.vanishing_ratio)
+    if e.stuck:
+        sick = (weak[trained[0]] or weak[trained[-1]]) and (deep | still).any()
     else:
-        sick = from_an_end and weak.sum() > 1 and never_moved[trained[0]]
-    return e.layers_of(weak) & e.watched & e.stepped & sick
+        sick = still[trained[0]] and weak.sum() > 1
+    if not sick:
+        # A branch counts only if it is all but cut off, and its weights show it.
+        cut_off = (share[-1] < limits.vanishing_ratio**2) & (e.best_motion < limits.stalled_ratio)
+        weak = weak & cut_off & (e.rms < LARGE) & (e.pace.idle_since < 0)
+    return e.layers_of(weak) & e.watched & e.stepped
 
 
 def _since(e: Evidence, reviews: int) -> int:

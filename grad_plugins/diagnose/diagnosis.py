@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -166,6 +167,9 @@ class Diagnosis:
             elif not self.ledger.findings:
                 continue
             self.ledger.reconcile(e, judgement)
+        if self.ledger.findings and not {"nonfinite", "ruined"} & self.ledger.repeats.keys():
+            for finding in self.ledger.active("nonfinite"):  # of an earlier fit
+                self.ledger.replace(finding, replace(finding, cleared=e.step))
         if structure.unregistered or structure.stale:
             self.strays(structure)
             present |= {finding.kind for finding in self.ledger.fresh}

@@ -17,6 +17,7 @@ from grad_plugins.record.names import describe, module_of
 REVIEW = 10  # measured steps between two reviews
 LEVELS = 5  # reviews for which each gradient norm is remembered
 NEAR_ZERO = 1e-3  # weights this small were set to zero, or nearly, on purpose
+LARGE = 10.0  # weights above this are in units of their own, such as hertz
 
 _START = {
     "seen": 0.0,  # steps on which a gradient was expected
@@ -197,6 +198,11 @@ class Evidence:
         """The loss is known, and has not fallen."""
         return self.gain < self.thresholds.progress
 
+    @property
+    def stuck(self) -> bool:
+        """The loss has not fallen, although the learning rate has given it every chance."""
+        return self.flat and self.pace.idle_since < 0 and not self.pace.warming
+
     def where(self, chosen: np.ndarray) -> str:
         return describe(self.pick(chosen), self.pick(self.layout.selected))
 
@@ -220,7 +226,7 @@ class Evidence:
         waking = self.levels[-1] > 3 * np.fmin.reduce(self.levels[:2])
         gates = (self.first_rms < NEAR_ZERO) & (self.rms < 0.1) & ~self.layout.bias
         gates &= self.best_motion > self.thresholds.idle_ratio
-        gates &= self.levels[-1] > 1e-3 * np.fmax.reduce(self.levels[-1], initial=0)
+        gates &= self.levels[-1] > 1e-6 * np.fmax.reduce(self.levels[-1], initial=0)
         if not gates.any():
             return waking
         modules = {module_of(name) for name in self.names}

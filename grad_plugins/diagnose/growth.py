@@ -14,7 +14,7 @@ from grad_plugins.measure.sums import SQUARE
 from grad_plugins.record import Finding
 
 _STREAMS = 8
-_CALM = 30  # steps back at the old level before an explosion is over
+_CALM = 30  # steps at one level before it counts as the run's own
 
 
 @dataclass
@@ -84,13 +84,13 @@ class Growth:
         return step <= trend.high[0][0] <= step + LASTING and norm < peak
 
     def _settle(self, jump: _Jump, trend: Trend) -> None:
-        grew = max(jump.after) > 3 * jump.norm
-        if len(jump.after) < (4 * LASTING if grew else LASTING):
-            return
-        self._jump = None
-        if median(jump.after[-LASTING:]) < jump.norm / 3:
+        if len(jump.after) >= LASTING and median(jump.after[-LASTING:]) < jump.norm / 3:
+            self._jump = None
             self._report(jump.finding, jump.norm)
             return
+        if len(jump.after) < _CALM:
+            return
+        self._jump = None
         for norm in jump.after:
             trend.accept(norm)
         if not trend.high:
@@ -101,9 +101,9 @@ class Growth:
             )
 
     def finish(self) -> None:
-        """Report a high step whose sequel will not be seen, unless it was still growing."""
+        """Report a high step whose sequel will not be seen, unless the norm has stayed high."""
         jump, self._jump = self._jump, None
-        if jump and max(jump.after, default=0) < jump.norm:
+        if jump and min(jump.after, default=0) < jump.norm / 3:
             self._report(jump.finding, jump.norm)
 
     def story(self, reading: Reading) -> str | None:

@@ -24,7 +24,13 @@ _SYMPTOM = {
     "vanishing": "the gradient is vanishing",
     "stalled": "the weights do not move",
 }
-_SPREADS = ("exploding", "vanishing", "dead_units", "never_cleared")  # one problem, however wide
+_SPREADS = (
+    "exploding",
+    "vanishing",
+    "dead_units",
+    "never_cleared",
+    "stalled",
+)  # one problem, however wide
 _AGAIN = "It happened "
 
 
@@ -89,18 +95,31 @@ class Ledger:
             if (held & sick).any():
                 if finding.cleared is not None:
                     self.replace(finding, replace(finding, cleared=None))
+            elif finding.cleared is not None and kind == "missing" and _only_rare(e, held):
+                self.replace(finding)
+                self.note("rare", f"{e.where(held)} seemed unused, but is only used rarely.")
             elif finding.cleared is None and held.any() and _recovered(e, held, well):
                 self.replace(finding, replace(finding, cleared=e.step))
         related = self.active(kind, *_FOLLOWS.get(kind, ()))
         new = sick & ~e.mask([name for finding in related for name in finding.parameters])
         if not new.any():
             return
-        if kind in _SPREADS and (same := self.active(kind)):
-            self.detail(same[0], f"It has spread to {e.where(new)}.", "It has spread")
+        same = [f for f in self.active(kind) if e.mask(f.parameters).any()]
+        if kind in _SPREADS and same:
+            wider = new | e.mask(same[0].parameters)
+            self.replace(same[0], widened := replace(same[0], parameters=tuple(e.pick(wider))))
+            self.detail(
+                widened, f"It has spread, and now covers {e.where(wider)}.", "It has spread"
+            )
         # What never had a gradient cannot have lost it through another problem.
         elif not ((e.live[new] > 0).all() and self.fold(kind, e.where(new))):
             step, what, advice = tell(new)
             self.add(Finding(kind, tuple(e.pick(new)), step, what, advice))
+
+
+def _only_rare(e: Evidence, held: np.ndarray) -> bool:
+    """Whether parameters that were thought missing have since come and gone."""
+    return bool(held.any() and ((e.live > 0) & (4 * e.live < e.seen - e.longest_gap))[held].all())
 
 
 def _recovered(e: Evidence, held: np.ndarray, well: np.ndarray) -> bool:

@@ -20,7 +20,7 @@ def judge(e: Evidence) -> Iterator[Judgement]:
     silent = e.watched & e.trainable & (e.quiet > 0)
     if silent.any():
         silent = _without_harmless(e, silent & (e.quiet >= _patience(e)))
-    well = (e.quiet == 0) & (e.live > 0)
+    well = (e.quiet < REVIEW) & (e.live > 0)
     for kind, present in (("missing", 0), ("zero", 1)):
         yield Judgement(kind, silent & (e.present == present), well, partial(_tell, e, kind))
 

@@ -6,7 +6,7 @@ from statistics import median
 
 from grad_plugins.options import Thresholds
 
-_WARM_UP = 10  # steps before a spike can be told from the ordinary
+_EARLY = 20  # steps
 _MEMORY = 100
 LASTING = 5  # steps that tell a one-off from a change
 
@@ -26,9 +26,10 @@ class Trend:
     def spike_factor(self, norm: float, limits: Thresholds) -> float:
         """How many times the recent median this norm is, if it is a spike; else 0."""
         # Early gradients are often the largest, and a return to their size does no harm.
-        if norm <= 2 * self.record or len(self.norms) < _WARM_UP:
+        if norm <= 2 * self.record or len(self.norms) < 3:
             return 0.0
-        if norm <= limits.spike_factor * max(self.norms[-_MEMORY:]):
+        doubt = 1 + (25 / len(self.norms)) ** 2  # a short past has not shown its own extremes
+        if norm <= doubt * limits.spike_factor * max(self.norms[-_MEMORY:]):
             return 0.0
         return norm / median(self.norms[-_MEMORY:])
 
@@ -37,6 +38,9 @@ class Trend:
         if norm > 0:
             self.norms.append(norm)
             self.record = max(self.record, norm)
+            if len(self.norms) == _EARLY:  # an outlier among the first steps must not hide others
+                self.norms = [n for n in self.norms if n <= 10 * sorted(self.norms)[-2]]
+                self.record = max(self.norms)
             if len(self.norms) >= 2 * _MEMORY:
                 del self.norms[:_MEMORY]
 
@@ -48,7 +52,9 @@ class Trend:
         if len(self.first) < LASTING and norm > 0:
             self._begin(norm, loss, limits.exploding_factor)
         start, factor = self.start_loss, limits.exploding_factor
-        if loss < start - limits.progress * abs(start):
+        if alone and loss < 0 and loss < -10 * factor * self._first_size():
+            self.level = self.first[0][0]  # a loss without a floor is not learning as it falls
+        elif loss < start - limits.progress * abs(start):
             if norm > self.level and alone:
                 self.level = norm
             factor = math.inf
@@ -64,7 +70,15 @@ class Trend:
             return False
         # One jump to a new level, well into the run, is a change of loss or data.
         first = self.high[0][1]
-        return self.steps <= 2 * _WARM_UP or norm > 3 * first or first > 100 * factor * self.level
+        return (
+            self.steps <= _EARLY
+            or loss < 0
+            or norm > 3 * first
+            or first > 100 * factor * self.level
+        )
+
+    def _first_size(self) -> float:
+        return max((abs(loss) for _, loss in self.first), default=0) or math.inf
 
     def _begin(self, norm: float, loss: float, factor: float) -> None:
         self.first.append([norm, loss])

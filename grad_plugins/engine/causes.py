@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_TRACES = 8  # steps traced in one fit
 MAX_WAIT = 20  # batches that a finding waits for one that trains its parameters
+_NO_CAUSE = "No cause was traced"
 LASTING = ("missing", "zero", "dead_units", "vanishing", "exploding")
 
 Replay = Callable[[Any, int, Callable[[Tensor], None]], None]
@@ -32,17 +33,29 @@ class Causes:
         self._traced = 0
         self._waited = 0
         self._losses = 0
+        self._reopened: list[str] = []
         self._tried: set[tuple[str, int]] = set()
 
     def open(self, kinds: Sequence[str] = LASTING) -> list[Finding]:
         """The fresh findings that a trace has yet to look at."""
-        fresh = self._ledger.fresh
-        return [f for f in fresh if f.kind in kinds and (f.kind, f.step) not in self._tried]
+        findings = [*self._ledger.fresh, *self._ledger.active(*self._reopened)[-1:]]
+        return [
+            finding
+            for finding in dict.fromkeys(findings)
+            if finding.kind in kinds
+            and finding.cause is None
+            and (finding.kind, finding.step) not in self._tried
+        ]
+
+    def reopen(self, kind: str) -> None:
+        """Look again for the cause of the finding that ends the run, although it was announced."""
+        self._reopened = [kind]
+        self._tried = {key for key in self._tried if key[0] != kind}
 
     def give_up(self, why: str, kinds: Sequence[str] = LASTING) -> None:
         for finding in self.open(kinds):
             self._tried.add((finding.kind, finding.step))
-            self._ledger.detail(finding, f"No cause was traced: {why}.")
+            self._ledger.detail(finding, f"{_NO_CAUSE}: {why}.", _NO_CAUSE)
 
     def _new_trace(self, batch: Any) -> "Trace":
         from grad_plugins.trace import Trace
@@ -104,10 +117,11 @@ class Causes:
             if not caused:
                 why = trace.failure and f"tracing failed ({trace.failure})"
                 why = why or "the traced step showed no operation to blame"
-                self._ledger.detail(finding, f"No cause was traced: {why}.")
+                self._ledger.detail(finding, f"{_NO_CAUSE}: {why}.", _NO_CAUSE)
             elif len(caused) == 1 or finding.kind not in ("missing", "zero"):
                 cause = max(caused, key=lambda group: len(group[0]))[1]
-                self._ledger.replace(finding, replace(finding, cause=cause))
+                details = tuple(d for d in finding.details if not d.startswith(_NO_CAUSE))
+                self._ledger.replace(finding, replace(finding, cause=cause, details=details))
             else:
                 self._ledger.replace(finding, *(self._part(finding, *group) for group in groups))
 

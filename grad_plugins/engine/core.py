@@ -103,6 +103,7 @@ class Engine:
 
     def begin(self) -> None:
         """Before a step's first forward pass: remember the buffers, in case it must be dropped."""
+        self._loss = None
         self.meter.settle()
         self._remember_buffers()
 
@@ -119,6 +120,11 @@ class Engine:
         if isinstance(loss, Tensor):
             loss = (loss if loss.numel() == 1 else loss.detach().mean()).item()
         self._losses.append(float(loss.real) * factor)
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether a backward pass has run since the last commit."""
+        return bool(self._losses)
 
     def read(self, scale: float | None = None, guarded: bool = True) -> None:
         """Measure what ``.grad`` holds. It decides nothing, so it may be repeated."""
@@ -142,6 +148,7 @@ class Engine:
             too_late: Why the update has been applied already, if it has.
         """
         if not self.measures:
+            self.meter.settle()
             self.step += 1
             self._losses, self.event = [], None
             return self.policy.count()
@@ -157,6 +164,8 @@ class Engine:
     ) -> Verdict:
         self.step += 1
         self.last = reading
+        if dropped and not reading.loss_given:  # no backward ran, so no gradient was due
+            reading.trainable = reading.stepped = reading.trainable & reading.present
         self.recorder.follow(reading.layout)
         self.diagnosis.follow(reading.layout)
         event, lasting = self._diagnose(reading, too_late)
@@ -259,7 +268,7 @@ class Engine:
             return f"The update could not be vetoed, because {too_late}."
         if not verdict.skip:
             return "The update was not vetoed, since neither stop_on nor skip_on has 'nonfinite'."
-        text = "The update was dropped, so the weights and the optimizer's state are unharmed."
+        text = "The update was dropped, so the weights and the optimizer's state are as before it."
         if verdict.stop and verdict.kind in self.policy.skip_on and event == verdict.kind:
             text += " That is more in a row than max_consecutive_skips allows."
         if self._buffers and (left := self._buffers.left_out):

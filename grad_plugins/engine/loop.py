@@ -11,7 +11,7 @@ from grad_plugins.engine.core import Engine
 from grad_plugins.guard import GO, Verdict
 from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
 from grad_plugins.measure.sums import PEAK
-from grad_plugins.options import Options, as_tuple
+from grad_plugins.options import Options, as_tuple, check_names
 from grad_plugins.record.findings import warn
 
 
@@ -39,7 +39,8 @@ class GradStats(Engine):
     """
 
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
-        super().__init__(Options.parse(options))
+        check_names(options)
+        super().__init__(Options(**options))
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be the nn.Module itself, not {type(model).__name__}.")
         self._optimizers = list(as_tuple(optimizer))

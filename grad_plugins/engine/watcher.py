@@ -34,7 +34,7 @@ class Watcher(Engine):
         self._replay: Replay | str = ""
         self._window: deque[Moment] = deque()
         self._suspects: tuple[int, list[Moment]] = (-1, [])
-        self._ending: tuple[int, list[Moment]] | None = None
+        self._ending: str | None = None  # the kind of finding that has just ended the run
         self._open = False
         self._vetoed: np.ndarray | None = None
 
@@ -148,7 +148,7 @@ class Watcher(Engine):
         if verdict.skip and self.last is not None:
             self._vetoed = self.last.stepped | (False if self._vetoed is None else self._vetoed)
         if verdict.stop and verdict.skip and not stopped:
-            self._ending = step, list(self._window)
+            self._ending = verdict.kind
         return verdict
 
     def _found(self, verdict: Verdict) -> None:
@@ -163,14 +163,15 @@ class Watcher(Engine):
         """After each training batch: look for causes, and announce the findings that are ready."""
         self.end_trace()
         ending, self._ending = self._ending, None
-        if not self.diagnosis.ledger.fresh:
+        if not self.diagnosis.ledger.fresh and not ending:
             return
         self._save_batches()
         if causes := self._causes:
             kinds = (*LASTING, *_ONE_OFFS)
             if ending and self.event != "ruined":
+                causes.reopen(ending)
                 if callable(self._replay):
-                    causes.replay(self._replay, ending[1], kinds)
+                    causes.replay(self._replay, list(self._window), kinds)
                 else:
                     causes.give_up(self._replay, kinds)
             if self.event == "nonfinite":

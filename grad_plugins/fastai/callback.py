@@ -1,7 +1,6 @@
 """Event timing and Learner signals."""
 
 from dataclasses import fields
-from functools import partial
 from typing import Any, Literal
 
 from fastai.callback.core import Callback, CancelFitException, CancelStepException
@@ -11,7 +10,7 @@ from grad_plugins.engine import Watcher
 from grad_plugins.engine.shadow import Shadows
 from grad_plugins.fastai.learner import Setup, disarm_saving, enclosing_fine_tune, trackers
 from grad_plugins.guard import Verdict
-from grad_plugins.options import Options
+from grad_plugins.options import Options, check_names
 from grad_plugins.record import Record
 
 _EXPORT_VERSION = 1
@@ -47,7 +46,8 @@ class GradStatsCallback(Callback):
         explain: bool = True,
         **options: Any,
     ) -> None:
-        self._set(_watcher=Watcher(Options.parse(options), log_detail, explain))
+        check_names(options)
+        self._set(_watcher=Watcher(Options(**options), log_detail, explain))
         self._set(_fit=None, _stopped_in=None)
 
     def _set(self, **values: Any) -> None:

@@ -14,7 +14,7 @@ from grad_plugins.lightning import logs, steps
 from grad_plugins.lightning.base import Callback
 from grad_plugins.lightning.handover import Handover
 from grad_plugins.measure.shards import refuse_deepspeed
-from grad_plugins.options import Options
+from grad_plugins.options import Options, check_names
 from grad_plugins.record import Record
 from grad_plugins.views.scalars import NORM
 
@@ -37,7 +37,9 @@ class GradStatsCallback(Callback):
         explain: bool = True,
         **options: Any,
     ) -> None:
-        self._watcher = Watcher(Options.parse(options), log_detail, explain)
+        check_names(options)
+        settings = Options(**options)  # in this form, LightningCLI finds the fields and their types
+        self._watcher = Watcher(settings, log_detail, explain)
         self._handover = Handover()
         self._gate = Shadows()
         self._hooks: list[Any] = []
@@ -56,7 +58,9 @@ class GradStatsCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()
-        return {**vars(self), "_gate": Shadows(), "_hooks": [], "_monitored": {}}
+        # Lightning gives every callback the module's log methods, which would drag the model along.
+        own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
+        return {**own, "_gate": Shadows(), "_hooks": [], "_monitored": {}}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._fitting = stage == "fit"
@@ -116,7 +120,7 @@ class GradStatsCallback(Callback):
             # A None loss ran no backward. Earlier batches of the window are still applied, unless
             # there is a scaler, which then neither unscales nor steps.
             scale = scale_of(steps.scaler_of(trainer))
-            dropped = self._automatic and scale is not None
+            dropped = self._automatic and (scale is not None or not self._watcher.has_loss)
             self._watcher.read(scale if dropped else None)
         # The user's own hooks come after this one, and may yet repair the gradients. So the
         # decision waits for the last call before the step.

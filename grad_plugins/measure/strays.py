@@ -61,6 +61,8 @@ class Strays:
         for name, tensor in found:
             if id(tensor) in self._names or not tensor.requires_grad:
                 continue
+            if hasattr(tensor if tensor._base is None else tensor._base, "_is_flat_param"):
+                continue  # FSDP's own storage
             if tensor.is_leaf:
                 self._unregistered[name] = tensor
             # A view of a parameter follows it, so it cannot go stale.

@@ -1,5 +1,6 @@
 """Parameter names: splitting, matching, and putting many of them into a short phrase."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -41,6 +42,22 @@ def _ancestors(name: str) -> list[str]:
     return [".".join(parts[:depth]) for depth in range(1, len(parts))]
 
 
+def _across_blocks(groups: list[str], others: set[str]) -> list[str]:
+    """Write "blocks.*.query" for the same part of every numbered block."""
+
+    def general(name: str) -> str:
+        return re.sub(r"(?<![^.])\d+(?=\.)", "*", name, count=1)
+
+    taken = {general(part) for name in others for part in (name, *_globs(name))}
+    alike = Counter(map(general, groups))
+    wide = {pattern for pattern, count in alike.items() if count > 1} - taken
+    return list(dict.fromkeys(general(g) if general(g) in wide else g for g in groups))
+
+
+def _globs(name: str) -> list[str]:
+    return [f"{path}.*" for path in _ancestors(name)]
+
+
 def describe(chosen: Sequence[str], among: Iterable[str], most: int = 4) -> str:
     """Group names by the widest modules that they fill: "classifier.* (4 parameters)"."""
     everything = {*among, *chosen}
@@ -54,7 +71,7 @@ def describe(chosen: Sequence[str], among: Iterable[str], most: int = 4) -> str:
             for name in chosen
         )
     )
-    text = ", ".join(map(plain, groups[:most]))
     if len(groups) > most:
-        text += f" and {len(groups) - most} more"
+        groups = _across_blocks(groups, everything.difference(chosen))
+    text = ", ".join(map(plain, groups[:most])) + " and others" * (len(groups) > most)
     return text if len(chosen) == 1 else f"{text} ({len(chosen)} parameters)"

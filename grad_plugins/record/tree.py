@@ -82,7 +82,11 @@ class Node(Mapping[str, "Node"]):
         return bool(self.names)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and (self.path, self._values) == (other.path, other._values)
+        return (
+            isinstance(other, Node)
+            and (self.path, self.names) == (other.path, other.names)
+            and all(np.array_equal(v, other._stats[s], True) for s, v in self._stats.items())
+        )
 
     def __getattr__(self, stat: str) -> Any:
         if stat.startswith("_"):

@@ -234,6 +234,8 @@ class Cuts:
         if path not in self.tape.modules:
             return None
         ran = [value.op for value in connected if value.op]
+        if ran and ran[0].site.module not in self._useful and _under(path, ran[0].site.module):
+            path = ran[0].site.module  # it reads a child's weights, as MultiheadAttention does
         if any(_under(op.site.module, path) for op in ran):
             top = _widest(path, self._useful)
             last = max((op for op in ran if _under(op.site.module, top)), key=lambda op: op.index)

@@ -68,7 +68,7 @@ def _by_layer(reading: Reading) -> dict[str, float]:
     columns = np.flatnonzero(reading.layout.selected & reading.present & reading.trainable)
     stats = derive(reading.table[columns], reading.present[columns])
     return {
-        f"grad_{stat}/{reading.layout.names[column]}": value
+        f"grad/{stat}/{reading.layout.names[column]}": value
         for stat in ("norm", "mean_abs")
         for column, value in zip(columns.tolist(), stats[stat].tolist(), strict=True)
     }

@@ -41,7 +41,7 @@ class TensorBoard:
         for name, (counts, edges) in histograms.items():
             centres = (edges[:-1] + edges[1:]) / 2
             self._writer.add_histogram_raw(
-                f"grad_histogram/{name}",
+                f"grad/histogram/{name}",
                 min=edges[0],
                 max=edges[-1],
                 num=int(counts.sum()),
@@ -71,7 +71,7 @@ class WeightsAndBiases:
 
         self._log(
             {
-                f"grad_histogram/{name}": wandb.Histogram(np_histogram=pair)
+                f"grad/histogram/{name}": wandb.Histogram(np_histogram=pair)
                 for name, pair in histograms.items()
             }
         )

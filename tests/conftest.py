@@ -1,0 +1,17 @@
+import logging
+import os
+
+import pytest
+import torch
+
+os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
+os.environ["MPLBACKEND"] = "Agg"
+for namespace in ("lightning.pytorch", "pytorch_lightning"):
+    logging.getLogger(f"{namespace}.utilities.rank_zero").setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)

@@ -1,0 +1,32 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXPECTED = {
+    "quickstart": (["No gradient problems", "encoder", "Cause: floor"], "runs/report.html"),
+    "listen_to_densenet": (["200 optimizer steps", "4 layers"], "densenet.wav"),
+    "filter_bank": (["stalled: net.centres", "No gradient problems"], None),
+    "tensorboard_flow": (["vanishing:", "No gradient problems"], "runs/batchnorm"),
+    "trace_a_floor": (["levels = torch.floor(code)", "nothing to report"], None),
+    "walk_an_explosion": (["exploding", "Its history"], "explosion.png"),
+    "plain_loop": (["No gradient problems", "routine"], None),
+    "two_process_ddp": (["up to step 49"], None),
+}
+
+
+def test_every_example_is_covered():
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "digits"}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_example(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(sys, "argv", [name])
+    monkeypatch.setattr("logging.disable", lambda level: None)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    printed, (phrases, file) = capsys.readouterr().out, EXPECTED[name]
+    assert all(phrase in printed for phrase in phrases), printed
+    assert file is None or Path(file).exists()
