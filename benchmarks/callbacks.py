@@ -90,8 +90,9 @@ def in_fastai(build, device, steps):
         return loss_fn()
 
     holder.forward = forward
-    hooks = ["before_batch", "before_backward", "after_backward", "before_step", "after_batch"]
+    hooks = ["before_backward", "after_backward", "before_step", "_commit", "after_batch"]
     callback = time_hooks(GradStatsCallback(), hooks, clock)
+    time_hooks(callback._watcher, ["begin_batch"], clock)
     loaders = DataLoaders([BATCH] * (WARM_UP + steps), [], device=None)
     learn = Learner(loaders, holder, loss_func=lambda loss, _: loss, cbs=callback)
     learn.opt = OptimWrapper(opt=optimizer_for(model))

@@ -1,11 +1,12 @@
 import logging
 import os
 
+import matplotlib
 import pytest
 import torch
 
 os.environ.update(WANDB_MODE="offline", WANDB_SILENT="true", WANDB_ERROR_REPORTING="false")
-os.environ["MPLBACKEND"] = "Agg"
+matplotlib.use("Agg")
 for namespace in ("lightning.pytorch", "pytorch_lightning"):
     logging.getLogger(f"{namespace}.utilities.rank_zero").setLevel(logging.ERROR)
 

@@ -54,20 +54,15 @@ class DeadUnits:
 
     def _follow(self, e: Evidence, sparse: np.ndarray) -> None:
         layout, limit = e.layout, e.thresholds.dead_fraction
-        if (tables := sparse & layout.embedding).any():
-            e.note(
-                "embedding",
-                f"Most of the gradient of {e.where(tables)} is zero, since a batch uses few rows "
-                "of an embedding.",
-            )
+        note = "Most of the gradient of {} is zero, since a batch uses few rows of an embedding."
+        e.note("embedding", note, sparse & layout.embedding)
         weights = np.flatnonzero(layout.matrix & ~layout.bias & ~layout.embedding & (e.seen > 0))
         # The last layer's rows are outputs, which a loss is free to leave unused.
-        for column, consumer in zip(weights[:-1], weights[1:], strict=True):
-            # A dead unit sends on nothing, and a saturated one was alive once. Otherwise these
-            # are the unused rows of a table.
-            silenced = not e.zeros[consumer] < 0.8 * limit or e.first_zeros[column] < 0.6 * limit
-            if not sparse[column] or not silenced:
-                continue
+        layers, consumers = weights[:-1], weights[1:]
+        # A dead unit sends on nothing, and a saturated one was alive once. Otherwise these are the
+        # unused rows of a table.
+        silenced = ~(e.zeros[consumers] < 0.8 * limit) | (e.first_zeros[layers] < 0.6 * limit)
+        for column in layers[sparse[layers] & silenced]:
             # A bias has one element for each unit, however its weight is laid out or sharded.
             biases = np.flatnonzero(
                 (layout.layer == layout.layer[column]) & layout.bias & e.stepped

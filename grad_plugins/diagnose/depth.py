@@ -11,6 +11,10 @@ _CANCELLED = 1e-4  # a bias's gradient over its own weight's: rounding noise
 
 
 def judge(e: Evidence) -> Iterator[Judgement]:
+    oldest = e.levels[0, e.stepped]
+    spread = np.fmin.reduce(oldest, initial=np.inf) / np.fmax.reduce(oldest, initial=0)
+    if not (e.flat or e.troubled or spread < e.thresholds.vanishing_ratio):
+        return
     levels = np.where(e.stepped, e.levels, np.nan)
     share = levels / np.fmax.reduce(levels, axis=1, initial=0)[:, None]
     layers = e.watched & e.layout.matrix & ~e.layout.bias
@@ -43,23 +47,24 @@ def _note_cancelled(e: Evidence, weak: np.ndarray) -> None:
     weights = np.zeros(len(weak))
     np.fmax.at(weights, e.layout.layer, np.where(e.layout.bias, 0, e.levels[-1]))
     cancelled = weak & e.layout.bias & (e.levels[-1] < _CANCELLED * weights[e.layout.layer])
-    if cancelled.any():
-        e.note(
-            "rounding",
-            f"{e.where(cancelled)} has a gradient that is only rounding noise: a normalization "
-            "(such as BatchNorm) or a softmax after it cancels the bias. That is harmless.",
-        )
+    e.note(
+        "rounding",
+        "{} has a gradient that is only rounding noise: a normalization (such as BatchNorm) or a "
+        "softmax after it cancels the bias. That is harmless.",
+        cancelled,
+    )
 
 
 def _starved(e: Evidence, weak: np.ndarray, layers: np.ndarray, share: np.ndarray) -> np.ndarray:
     if not weak.any():
         return weak
-    if (gated := weak & e.waking()).any():
-        e.note(
-            "gated",
-            f"{e.where(gated)} has a small gradient because its branch starts at or near zero "
-            "(a zero initialisation or a layer scale). It grows as the branch wakes up.",
-        )
+    gated = weak & e.waking()
+    e.note(
+        "gated",
+        "{} has a small gradient because its branch starts at or near zero (a zero initialisation "
+        "or a layer scale). It grows as the branch wakes up.",
+        gated,
+    )
     weak = weak & ~gated
     # Far enough down, the same decay underflows to nothing.
     if (weak & (share[-1] < 1e-12)).any():

@@ -31,7 +31,7 @@ class Diagnosis:
         self._urgent_spikes = "spike" in acted_on and "spike" not in muted
         # A run that the guard ends must say why, whatever is ignored.
         self.ledger = Ledger(muted - ({"nonfinite"} & set(as_tuple(options.stop_on))))
-        self.evidence = Evidence(options.thresholds, self.ledger.note)
+        self.evidence = Evidence(options.thresholds, self.ledger.notes)
         self.growth = Growth(self.evidence, self.ledger)
         self.units = DeadUnits()
         self._layout: Layout | None = None
@@ -82,7 +82,7 @@ class Diagnosis:
         self._overflows = 0
         self._waiting.append(reading)
         if reading.loss_given and not math.isfinite(reading.loss):
-            self.ledger.note(
+            self.evidence.note(
                 "loss",
                 f"The loss was {reading.loss} at step {reading.step}, but its gradients were "
                 "finite, so the weights are unharmed. A batch with no valid target does this.",
@@ -98,7 +98,7 @@ class Diagnosis:
         """Take in a step whose gradients are not finite: "overflow", "nonfinite" or "ruined"."""
         self._overflows += 1
         if nonfinite.is_routine(reading, self._overflows, self.evidence.thresholds):
-            self.ledger.note(*nonfinite.overflow_note(reading))
+            self.evidence.note(*nonfinite.overflow_note(reading))
             return "overflow"
         if names := ruined():
             self.ruined(names, reading.layout, reading.step, updated)
@@ -116,7 +116,7 @@ class Diagnosis:
 
     def repaired(self, reading: Reading) -> None:
         self._overflows = 0
-        self.ledger.note(
+        self.evidence.note(
             "repaired",
             f"The gradients were not finite at step {reading.step}, but your own code repaired or "
             "cleared them before the update, so training went on.",
@@ -148,12 +148,11 @@ class Diagnosis:
         if not readings:
             return set()
         self._waiting = []
-        e.structure, e.final = structure, final
+        e.structure, e.final, e.troubled = structure, final, bool(self.ledger.findings)
         e.absorb(readings)
-        stepped = list({reading.stream: reading.stepped for reading in readings}.values())
         # Causes come before their symptoms.
         rules: list[Iterable] = [
-            wiring.never_cleared(e, stepped),
+            wiring.never_cleared(e),
             wiring.not_in_optimizer(e),
             () if final else self.units.judge(e, readings[-1].probes),
             () if self.growth.raging else depth.judge(e),
@@ -173,7 +172,7 @@ class Diagnosis:
         if structure.unregistered or structure.stale:
             self.strays(structure)
             present |= {finding.kind for finding in self.ledger.fresh}
-        return present
+        return present - self.ledger.muted
 
     def state(self) -> dict[str, Any]:
         """Everything but the findings, as plain lists, numbers and text."""
@@ -189,5 +188,6 @@ class Diagnosis:
         self.evidence.restore(state["evidence"])
         self.growth.restore(state["growth"])
         self.ledger.findings, self.ledger.fresh = list(findings), []
-        self.ledger.notes, self.ledger.repeats = dict(state["notes"]), dict(state["repeats"])
+        self.ledger.notes.update(state["notes"])
+        self.ledger.repeats.update(state["repeats"])
         self._overflows = state["overflows"]

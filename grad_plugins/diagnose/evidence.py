@@ -1,9 +1,10 @@
 """What the rules for lasting problems know: a few running numbers for each parameter."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from grad_plugins.measure import reading as probe
 from grad_plugins.measure.reading import Layout, Reading, Structure
 from grad_plugins.measure.sums import COUNT, PEAK, SQUARE, ZEROS
 from grad_plugins.options import Thresholds
-from grad_plugins.record.names import describe, module_of
+from grad_plugins.record.names import ancestors, describe, module_of
 
 REVIEW = 10  # measured steps between two reviews
 LEVELS = 5  # reviews for which each gradient norm is remembered
@@ -64,46 +65,55 @@ class Pace:
 class Evidence:
     """Running numbers, as attributes that are arrays with one entry for each parameter."""
 
-    def __init__(self, thresholds: Thresholds, note: Callable[[str, str], None]) -> None:
-        self.thresholds, self.note = thresholds, note
+    def __init__(self, thresholds: Thresholds, notes: dict[str, str]) -> None:
+        self.thresholds, self._notes = thresholds, notes
         self.names: list[str] = []
-        self.values = {key: np.empty(0) for key in _START}
+        self._hold(np.empty((len(_START), 0)))
         self.levels = np.empty((LEVELS, 0))  # mean norms by review, latest last
         self.loss, self.pace = LossTrend(), Pace()
         self.step = -1
         self.gain = math.nan
         self.final = False  # the fit is about to end, so no more evidence will come
+        self.troubled = False  # there are findings, which may need to be marked as cleared
         self.structure: Structure
         self._previous: Reading | None = None
 
-    def __getattr__(self, key: str) -> np.ndarray:
-        if key not in _START:
-            raise AttributeError(key)
-        return self.values[key]
+    if TYPE_CHECKING:
+
+        def __getattr__(self, key: str) -> np.ndarray: ...
+
+    def _hold(self, values: np.ndarray) -> None:
+        """Keep a table with a row for each of ``_START``, and name the rows."""
+        self._values = values
+        vars(self).update(zip(_START, values, strict=True))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold(self._values)  # a copy's rows are no longer views of its table
 
     def adopt(self, layout: Layout, watched: np.ndarray) -> None:
         """Follow a change of parameters. A replaced layer starts afresh."""
         column = {name: index for index, name in enumerate(self.names)}
         old = np.array([column.get(name, -1) for name in layout.names], int)
         old[layout.fresh] = -1
-        self.values = {key: np.append(self.values[key], _START[key])[old] for key in _START}
+        self._hold(np.column_stack([self._values, [*_START.values()]]).take(old, axis=1))
         self.levels = np.column_stack([self.levels, np.full(LEVELS, np.nan)])[:, old]
         self.layout, self.names, self.watched = layout, layout.names, watched
-        self._column = {name: index for index, name in enumerate(self.names)}
+        self._masks: dict[tuple[str, ...], np.ndarray] = {}
         self.trainable = self.stepped = np.zeros(len(old), bool)
-        self._previous = None
+        self._previous, self._gated = None, (b"", self.stepped)
 
     def restart(self) -> None:
         """Begin a fit that may have another loss, optimizer or learning rate."""
-        kept = {key: self.values[key] for key in ("first_rms", "first_zeros")}
-        self.values = {key: np.full(len(self.names), start) for key, start in _START.items()} | kept
+        for key in _START.keys() - {"first_rms", "first_zeros"}:
+            getattr(self, key)[:] = _START[key]
         self.levels[:] = np.nan
         self.loss, self.pace = LossTrend(), Pace()
 
     @np.errstate(all="ignore")
     def absorb(self, readings: list[Reading]) -> None:
         """Take in the finite readings since the last review."""
-        streams = {reading.stream for reading in readings}
+        self.streams = streams = {reading.stream: reading.stepped for reading in readings}
         self.step = readings[-1].step
         if self.pace.began < 0:
             self.pace.began = readings[0].step
@@ -113,14 +123,14 @@ class Evidence:
         table = np.array([reading.table for reading in readings])
         expected = np.array([reading.trainable for reading in readings])
         live = (table[..., PEAK] > 0) & expected
-        self.trainable = expected.any(0)
-        self.stepped = np.array([reading.stepped for reading in readings]).any(0)
+        self.trainable = np.logical_or.reduce(expected)
+        self.stepped = reduce(np.logical_or, streams.values())
         self._count(readings, expected, live)
 
         self.levels[:-1] = self.levels[1:]
         self.levels[-1] = (np.sqrt(table[..., SQUARE]) * live).sum(0) / live.sum(0)
         zeros = np.where(live, table[..., ZEROS] / table[..., COUNT], np.nan)
-        self.values["zeros"] = np.fmin.reduce(zeros)
+        self.zeros[:] = np.fmin.reduce(zeros)
         np.copyto(self.first_zeros, zeros[0], where=np.isnan(self.first_zeros))
         for reading in readings:
             if reading.probes is not None:
@@ -128,12 +138,11 @@ class Evidence:
             self._previous = reading
 
     def _count(self, readings: list[Reading], expected: np.ndarray, live: np.ndarray) -> None:
-        value = self.values
         np.copyto(self.first_step, readings[0].step, where=self.trainable & (self.seen == 0))
         if (live == expected).all() and not self.quiet.any():
             steps = live.sum(0)
-            value["seen"] += steps
-            value["live"] += steps
+            self.seen[:] += steps
+            self.live[:] += steps
             return
         for reading, due, got in zip(readings, expected, live, strict=True):
             if reading.lr == 0:  # nothing can wake up yet
@@ -144,9 +153,9 @@ class Evidence:
             self.quiet_since[due & (self.quiet == 0)] = reading.step
             np.maximum(self.longest_gap, self.quiet, out=self.longest_gap, where=got)
             np.copyto(self.present, reading.present, where=due)
-            value["quiet"] = np.where(got, 0, self.quiet + due)
-            value["seen"] += due
-            value["live"] += got
+            self.quiet[:] = np.where(got, 0, self.quiet + due)
+            self.seen[:] += due
+            self.live[:] += got
 
     def _converged(self, reading: Reading) -> bool:
         """Whether a step without any gradient is one with nothing left to learn."""
@@ -160,7 +169,7 @@ class Evidence:
         return True
 
     def _probe(self, probes: np.ndarray, step: int) -> None:
-        self.values["uncleared"] = np.where(
+        self.uncleared[:] = np.where(
             probes[:, probe.CLEARED] > 0, 0, self.uncleared + (probes[:, probe.UNCLEARED] > 0)
         )
         before = self._previous
@@ -176,7 +185,7 @@ class Evidence:
         np.copyto(self.motion, motion, where=driven)
         np.fmax(self.best_motion, motion, out=self.best_motion, where=size > 0)
         np.fmax(self.best_moved, moved / size, out=self.best_moved)
-        self.values["samples"] += driven
+        self.samples[:] += driven
         self._keep_pace(before, motion, driven & before.stepped & self.watched)
 
     def _keep_pace(self, reading: Reading, motion: np.ndarray, driven: np.ndarray) -> None:
@@ -203,16 +212,22 @@ class Evidence:
         """The loss has not fallen, although the learning rate has given it every chance."""
         return self.flat and self.pace.idle_since < 0 and not self.pace.warming
 
+    def note(self, key: str, text: str, about: np.ndarray | None = None) -> None:
+        """Add a note once. With ``about``, only if it has any parameter; {} stands for them."""
+        if key not in self._notes and (about is None or about.any()):
+            self._notes[key] = text if about is None else text.format(self.where(about))
+
     def where(self, chosen: np.ndarray) -> str:
         return describe(self.pick(chosen), self.pick(self.layout.selected))
 
     def pick(self, chosen: np.ndarray) -> list[str]:
         return [self.names[column] for column in np.flatnonzero(chosen)]
 
-    def mask(self, names: Iterable[str]) -> np.ndarray:
-        chosen = np.zeros(len(self.names), bool)
-        chosen[[self._column[name] for name in names if name in self._column]] = True
-        return chosen
+    def mask(self, names: tuple[str, ...]) -> np.ndarray:
+        """A finding's parameters, as far as the model still has them."""
+        if names not in self._masks:
+            self._masks[names] = np.isin(self.names, names)
+        return self._masks[names]
 
     def layers_of(self, chosen: np.ndarray) -> np.ndarray:
         """Every parameter of the modules that hold these."""
@@ -229,8 +244,12 @@ class Evidence:
         gates &= self.levels[-1] > 1e-6 * np.fmax.reduce(self.levels[-1], initial=0)
         if not gates.any():
             return waking
-        modules = {module_of(name) for name in self.names}
-        parents = {module_of(module) for module in modules if module}
+        if self._gated[0] != gates.tobytes():
+            self._gated = gates.tobytes(), self._behind(gates)
+        return waking | self._gated[1]
+
+    def _behind(self, gates: np.ndarray) -> np.ndarray:
+        parents = {path for name in self.names for path in ancestors(module_of(name))}
         scopes = set()
         for column in np.flatnonzero(gates):
             # A gate is a parameter of its block, or of a small layer inside it.
@@ -239,12 +258,12 @@ class Evidence:
             if scope or not self.layout.matrix[column] or module:
                 scopes.add(f"{scope}." if scope else "")
         prefixes = tuple(scopes)
-        return waking | np.array([name.startswith(prefixes) for name in self.names], bool)
+        return np.array([name.startswith(prefixes) for name in self.names], bool)
 
     def state(self) -> dict[str, Any]:
         return {
             "names": self.names,
-            "values": {key: values.tolist() for key, values in self.values.items()},
+            "values": dict(zip(_START, self._values.tolist(), strict=True)),
             "levels": self.levels.tolist(),
             "loss": vars(self.loss),
             "pace": vars(self.pace),
@@ -252,6 +271,6 @@ class Evidence:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.names = state["names"]
-        self.values = {key: np.array(values, float) for key, values in state["values"].items()}
+        self._hold(np.array([state["values"][key] for key in _START], float))
         self.levels = np.array(state["levels"], float)
         self.loss, self.pace = LossTrend(**state["loss"]), Pace(**state["pace"])

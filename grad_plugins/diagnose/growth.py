@@ -45,7 +45,7 @@ class Growth:
         if reading.stream != self._last_stream:
             self._switches += reading.stream in self.trends
             self._last_stream = reading.stream
-            self.trends[reading.stream] = self.trends.pop(reading.stream, None) or Trend()
+            self.trends[reading.stream] = self.trends.pop(reading.stream, Trend())
             if len(self.trends) > _STREAMS:
                 del self.trends[next(iter(self.trends))]
         trend = self.trends[reading.stream]

@@ -44,9 +44,6 @@ class Ledger:
         self.repeats: dict[str, int] = {}  # one-off events in this fit, by kind
         self.muted = muted
 
-    def note(self, key: str, text: str) -> None:
-        self.notes.setdefault(key, text)
-
     def active(self, *kinds: str) -> list[Finding]:
         return [f for f in self.findings if f.cleared is None and f.kind in kinds]
 
@@ -97,11 +94,12 @@ class Ledger:
                     self.replace(finding, replace(finding, cleared=None))
             elif finding.cleared is not None and kind == "missing" and _only_rare(e, held):
                 self.replace(finding)
-                self.note("rare", f"{e.where(held)} seemed unused, but is only used rarely.")
+                e.note("rare", "{} seemed unused, but is only used rarely.", held)
             elif finding.cleared is None and held.any() and _recovered(e, held, well):
                 self.replace(finding, replace(finding, cleared=e.step))
-        related = self.active(kind, *_FOLLOWS.get(kind, ()))
-        new = sick & ~e.mask([name for finding in related for name in finding.parameters])
+        new = sick
+        for finding in self.active(kind, *_FOLLOWS.get(kind, ())):
+            new = new & ~e.mask(finding.parameters)
         if not new.any():
             return
         same = [f for f in self.active(kind) if e.mask(f.parameters).any()]

@@ -36,7 +36,7 @@ class LossTrend:
         return max(map(abs, self.first + self.recent), default=math.nan)
 
     def gain(self) -> float:
-        """The share by which the loss has fallen; 0 if within noise or lost again; NaN if unknown."""
+        """The share by which the loss fell; 0 if within noise or lost again; NaN if unknown."""
         if len(self.first) < _FIRST:
             return math.nan
         start, noise = _mean_and_deviation(self.first)

@@ -39,7 +39,7 @@ def overflow_note(reading: Reading) -> tuple[str, str]:
         )
     return "overflow", (
         f"The scaled gradient overflowed at step {reading.step} (loss scale {reading.scale:g}), "
-        "and the scaler skipped that step. That is routine in float16: it is how the scale is found."
+        "and the scaler skipped that step. That is routine in float16, as the scale adapts."
     )
 
 

@@ -17,6 +17,8 @@ _ADVICE = {
 
 
 def judge(e: Evidence) -> Iterator[Judgement]:
+    if not (e.troubled or e.quiet.any()):
+        return
     silent = e.watched & e.trainable & (e.quiet > 0)
     if silent.any():
         silent = _without_harmless(e, silent & (e.quiet >= _patience(e)))
@@ -34,14 +36,12 @@ def _patience(e: Evidence) -> np.ndarray:
 
 
 def _without_harmless(e: Evidence, silent: np.ndarray) -> np.ndarray:
-    if (
-        now_and_then := e.watched & (e.longest_gap > 0) & (e.live < 0.7 * (e.seen - e.quiet))
-    ).any():
-        e.note(
-            "occasional",
-            f"{e.where(now_and_then)} got a gradient on only some steps, as happens to task "
-            "heads, experts and dropped branches.",
-        )
+    e.note(
+        "occasional",
+        "{} got a gradient on only some steps, as happens to task heads, experts and dropped "
+        "branches.",
+        e.watched & (e.longest_gap > 0) & (e.live < 0.7 * (e.seen - e.quiet)),
+    )
     if not silent.any():
         return silent
     unused = silent & ~e.structure.owned & (e.present == 0)
@@ -54,8 +54,7 @@ def _without_harmless(e: Evidence, silent: np.ndarray) -> np.ndarray:
         ("cancelled", cancelled, "has zero gradient because a later operation cancels a shift"),
         ("relieved", relieved, "stopped getting a gradient when another part took over"),
     ):
-        if chosen.any():
-            e.note(key, f"{e.where(chosen)} {why}. That is normal.")
+        e.note(key, f"{{}} {why}. That is normal.", chosen)
     return silent & ~(unused | cancelled | relieved) & (e.layout.size > 0)
 
 

@@ -94,7 +94,7 @@ def _tell_idle(e: Evidence, chosen: np.ndarray) -> tuple[int, str, str]:
     elif pace.lr >= 1e-6 and pace.fastest < 1e-7:
         advice = (
             "Check that optimizer.step() is called, and that zero_grad() does not come between "
-            "backward() and step(). If the order is right, raise the learning rate or rescale the loss."
+            "backward() and step(). Otherwise raise the learning rate or rescale the loss."
         )
     if half := set(_HALF).intersection(np.array(e.layout.dtypes)[chosen]):
         advice += f" In {min(half)}, small updates round away: keep the weights in float32."

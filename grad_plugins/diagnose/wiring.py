@@ -13,11 +13,13 @@ from grad_plugins.record.names import describe
 _UNCLEARED_STEPS = 3
 
 
-def never_cleared(e: Evidence, last_stepped: list[np.ndarray]) -> Iterator[Judgement]:
+def never_cleared(e: Evidence) -> Iterator[Judgement]:
+    if not (e.troubled or e.uncleared.any()):
+        return
     # One parameter was watched for each optimizer, and speaks for all that step with it.
     witnesses = e.uncleared >= _UNCLEARED_STEPS
     sick = suspect = np.zeros_like(witnesses)
-    for stepped in last_stepped if e.uncleared.any() else ():
+    for stepped in e.streams.values():
         suspect = suspect | (stepped & (e.uncleared > 0)[stepped].any())
         sick = sick | (stepped & witnesses[stepped].any())
     yield Judgement("never_cleared", sick & e.watched, ~suspect, partial(_tell_uncleared, e))
@@ -34,6 +36,8 @@ def _tell_uncleared(e: Evidence, chosen: np.ndarray) -> tuple[int, str, str]:
 
 
 def not_in_optimizer(e: Evidence) -> Iterator[Judgement]:
+    if not e.troubled and e.structure.owned.all():
+        return
     outside = e.watched & e.trainable & ~e.structure.owned
     # One that moves all the same is updated by hand, or by an optimizer that we were not given.
     sick = outside & (e.live > 0) & (e.seen >= REVIEW - 1) & (e.samples > 0) & (e.best_moved == 0)

@@ -96,7 +96,7 @@ class Causes:
 
         device = self._inventory.tensors[0].device
         try:
-            with preserved(self._model), attributes_preserved(self._model):
+            with preserved(self._model), attributes_preserved(self._model.modules()):
                 for moment in moments:
                     if not self.open(kinds):
                         break

@@ -229,7 +229,7 @@ class Engine:
             kept = self.recorder.kept
             kept.add(reading.step, {name: g for name, g in snapshot.kept.items() if name in mine})
             if kept.dropped:
-                self.diagnosis.ledger.note(
+                self.diagnosis.evidence.note(
                     "kept",
                     f"The kept gradients reached max_gradient_bytes at step {reading.step}. From "
                     "then on the oldest made room for the newest.",

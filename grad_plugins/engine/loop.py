@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from grad_plugins.engine.core import Engine
 from grad_plugins.guard import GO, Verdict
 from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
-from grad_plugins.measure.sums import PEAK
+from grad_plugins.measure.reading import Reading
 from grad_plugins.options import Options, as_tuple, check_names
 from grad_plugins.record.findings import warn
 
@@ -113,18 +113,19 @@ class GradStats(Engine):
             self._optimizers.append(optimizer)
         return list(map(id, self._optimizers)).index(id(optimizer))
 
-    def _misplaced(self, reading: Any, loss: Any) -> bool:
+    def _misplaced(self, reading: Reading, loss: Any) -> bool:
         tensors = self.meter.inventory.tensors
         if self.meter.ranks.size > 1:  # every rank must come to the same answer
             return not reading.present.any()
         if reading.total_norm != 0:
             column = int((reading.stepped & reading.present).argmax())
-            self._order.accept(tensors[column].grad)
+            self._order.accept(tensors[column])
             return False
         # Parameters outside the optimizer keep their gradient whatever the order.
         mine = [t for t, stepped in zip(tensors, reading.stepped, strict=True) if stepped]
-        if not any(t.grad is not None for t in mine) and reading.table[:, PEAK].any():
-            return self.step > 0 and self._order.misplaced(mine, loss)
+        in_model = reading.stepped[: self.meter.inventory.in_model].any()
+        if not in_model and reading.present.any():  # the optimizer belongs to another model
+            return False
         return self._order.misplaced(mine, loss)
 
     def _warn_once(self, message: str) -> None:

@@ -1,14 +1,18 @@
 """What it takes to run a past batch again, and to leave no mark by doing so."""
 
+import ctypes
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+
+_TWISTER_BYTES = 4 * 625  # 624 words and a position
 
 
 class Moment(NamedTuple):
@@ -26,7 +30,7 @@ class Moment(NamedTuple):
         on_device = None
         if device.type != "cpu":
             on_device = torch.get_device_module(device).get_rng_state(device)
-        numpy = np.random.get_state(legacy=False)
+        numpy = _numpy_state()
         return cls(batch, number, (torch.get_rng_state(), random.getstate(), numpy, on_device))
 
     def rewind(self, device: torch.device) -> None:
@@ -39,6 +43,19 @@ class Moment(NamedTuple):
             torch.get_device_module(device).set_rng_state(on_device, device)
 
 
+def _numpy_state() -> Any:
+    """NumPy takes tens of microseconds to export its state, which most steps leave untouched."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    if type(generator) is not np.random.MT19937:
+        return np.random.get_state(legacy=False)
+    return _exported(ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES))
+
+
+@lru_cache(maxsize=1)
+def _exported(fingerprint: bytes) -> Any:
+    return np.random.get_state(legacy=False)
+
+
 def size_of(batch: Any) -> int:
     """The bytes in a batch's tensors."""
     leaves = tree_leaves(batch)
@@ -49,11 +66,11 @@ _MODULE_OWN = frozenset(vars(nn.Module()))
 
 
 @contextmanager
-def attributes_preserved(model: nn.Module) -> Iterator[None]:
-    """Undo what a training step keeps on its modules: counters, lists of outputs, metric states."""
+def attributes_preserved(things: Iterable[object]) -> Iterator[None]:
+    """Undo what a training step keeps on these objects: counters, lists, metric states."""
     with ExitStack() as stack:
-        for module in model.modules():
-            attributes = vars(module)
+        for thing in things:
+            attributes = vars(thing)
             stack.callback(_refill, attributes, dict(attributes))
             for name in attributes.keys() - _MODULE_OWN:
                 value = attributes[name]

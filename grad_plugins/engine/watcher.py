@@ -39,7 +39,12 @@ class Watcher(Engine):
         self._vetoed: np.ndarray | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        fit = {"_causes": None, "_replay": "", "_window": deque(), "_suspects": (-1, [])}
+        fit: dict[str, Any] = {
+            "_causes": None,
+            "_replay": "",
+            "_window": deque(),
+            "_suspects": (-1, []),
+        }
         return {**super().__getstate__(), **fit}
 
     def start(
@@ -102,12 +107,11 @@ class Watcher(Engine):
         """Whether this optimizer's coming step needs no further read."""
         return not self.measures or self.meter.has_read(index)
 
-    def may_be_repaired(self) -> bool:
-        """Whether the latest read is not finite, with no scaler to drop it."""
-        snapshot = self.meter.snapshot
-        if not self.measures or snapshot is None or snapshot.scale is not None:
-            return False
-        return self.meter.ranks.size > 1 or bool(np.count_nonzero(snapshot.table[:, NONFINITE]))
+    @property
+    def read_nonfinite(self) -> bool:
+        """Whether this rank's latest read holds NaN or infinity."""
+        snapshot = self.meter.snapshot if self.measures else None
+        return snapshot is not None and bool(np.count_nonzero(snapshot.table[:, NONFINITE]))
 
     def clear_vetoed(self) -> None:
         """Leave no gradient of a dropped step behind; after a stop, none at all."""

@@ -8,24 +8,39 @@ from fastai.learner import ValueMetric
 
 from grad_plugins.engine import Watcher
 from grad_plugins.engine.shadow import Shadows
-from grad_plugins.fastai.learner import Setup, disarm_saving, enclosing_fine_tune, trackers
+from grad_plugins.fastai.learner import (
+    Setup,
+    disarm_saving,
+    enclosing_fine_tune,
+    trackers,
+    unwrapped,
+)
 from grad_plugins.guard import Verdict
 from grad_plugins.options import Options, check_names
 from grad_plugins.record import Record
 
 _EXPORT_VERSION = 1
+_HISTOGRAM_STEPS = 50  # fastai's trackers log every batch, which is too often for histograms
+_COLUMN = "grad_norm"
+
+
+class _NormColumn(ValueMetric):
+    """Present during a fit only, so that ``validate`` returns what it always did."""
+
+
+def _own_metrics(learn: Any) -> list[Any]:
+    return [metric for metric in learn.metrics if not isinstance(metric, _NormColumn)]
 
 
 class _Fit:
-    """What lasts for one fit. A plain object: a Callback's attributes fall through to the Learner."""
+    """What lasts for one fit. Kept apart, as a Callback shares attributes with its Learner."""
 
     def __init__(self, learn: Any) -> None:
         self.learn = learn
         self.setup: Setup
-        self.epochs, self.gate = Shadows(), Shadows()
-        self.column: ValueMetric | None = None
+        self.loops, self.gate = Shadows(), Shadows()
         self.undecided = self.backward_cancelled = self.enough = False
-        self.trackers = False
+        self.trackers = self.scaled = False
 
 
 class GradStatsCallback(Callback):
@@ -51,7 +66,8 @@ class GradStatsCallback(Callback):
         self._set(_fit=None, _stopped_in=None)
 
     def _set(self, **values: Any) -> None:
-        vars(self).update(values)  # Callback.__setattr__ searches the Learner and the model
+        for name, value in values.items():  # Callback's own searches the Learner and the model
+            object.__setattr__(self, name, value)
 
     @property
     def record(self) -> Record:
@@ -80,11 +96,11 @@ class GradStatsCallback(Callback):
         self._end(failed=True)
         fit = _Fit(learn)
         self._set(_fit=fit)
-        # fastai has no event for an exception.
-        fit.epochs.cast(learn, "_do_epoch", self._do_epoch)
+        # fastai has no event for an exception, nor one after every callback has altered the batch.
+        fit.loops.cast(learn, "_do_epoch", self._do_epoch)
+        fit.loops.cast(learn, "_do_one_batch", self._do_one_batch)
         if self._watcher.log_detail is not None:
-            fit.column = ValueMetric(self._mean_norm, "grad_norm")
-            learn.metrics = [*learn.metrics, fit.column]
+            learn.metrics = [*_own_metrics(learn), _NormColumn(self._mean_norm, _COLUMN)]
 
     def _mean_norm(self) -> float:
         return self._watcher.scalars.epoch_mean()
@@ -96,6 +112,13 @@ class GradStatsCallback(Callback):
             if not type(error).__name__.startswith("Cancel"):
                 self._end(failed=True)
             raise
+
+    def _do_one_batch(self) -> None:
+        learn = self.learn
+        if learn.training and self._watcher.attached:
+            last = learn.iter + 1 == learn.n_iter and learn.epoch + 1 == learn.n_epoch
+            self._watcher.begin_batch((learn.xb, learn.yb), learn.iter, last)
+        type(learn)._do_one_batch(learn)
 
     def before_train(self) -> None:
         fit, watcher, learn = self._fit, self._watcher, self.learn
@@ -111,14 +134,7 @@ class GradStatsCallback(Callback):
         # Not before_fit: distributed and half-precision wrappers are put on after ours runs.
         fit.setup = Setup(learn)
         fit.trackers = watcher.log_detail is not None and any(True for _ in trackers(learn))
-        owner = getattr(learn.model, "module", learn.model) if _wrapped(learn) else learn.model
-        watcher.start(learn.model, fit.setup.optimizers, owner, fit.setup.replay)
-
-    def before_batch(self) -> None:
-        if self._fit:
-            learn = self.learn
-            last = learn.iter + 1 == learn.n_iter and learn.epoch + 1 == learn.n_epoch
-            self._watcher.begin_batch((learn.xb, learn.yb), learn.iter, last)
+        watcher.start(learn.model, fit.setup.optimizers, unwrapped(learn.model), fit.setup.replay)
 
     def before_backward(self) -> None:
         if self._fit:
@@ -136,7 +152,9 @@ class GradStatsCallback(Callback):
         if not fit.backward_cancelled:
             watcher.add_loss(self.learn.loss)
         if fit.setup.window_closes():
+            fit.setup.follow()
             scale, guarded = fit.setup.scale()
+            fit.scaled = guarded and scale is not None
             watcher.read(scale, guarded)
             if fit.trackers and watcher.step % _HISTOGRAM_STEPS == 0:
                 watcher.take_histograms(scale)
@@ -146,18 +164,18 @@ class GradStatsCallback(Callback):
         fit = self._fit
         if fit is None or not fit.undecided:
             return
-        if self._watcher.may_be_repaired():
-            # Later callbacks may yet repair the gradients, so the decision waits for the step.
-            fit.gate.cast(self.learn.opt, "step", self._step_if_repaired)
-        elif self._commit().skip:
-            # Cancelling now would leave a scaler with an update but no check of the gradients.
-            fit.gate.cast(self.learn.opt, "step", _cancel_step)
+        if fit.scaled and self._watcher.read_nonfinite:
+            self._commit()  # the scaler is about to cancel this step
+        else:
+            # Later callbacks may yet repair the gradients or put the step off, so the decision
+            # waits for the step itself.
+            fit.gate.cast(self.learn.opt, "step", self._step)
 
-    def _step_if_repaired(self) -> None:
+    def _step(self, *args: Any, **kwargs: Any) -> None:
         self._fit.gate.lift()
         if self._commit().skip:
             raise CancelStepException
-        self.learn.opt.step()
+        self.learn.opt.step(*args, **kwargs)
 
     def _commit(self, dropped: bool = False) -> Verdict:
         fit, watcher = self._fit, self._watcher
@@ -180,7 +198,7 @@ class GradStatsCallback(Callback):
             return
         fit.gate.lift()
         fit.backward_cancelled = False
-        if fit.undecided and watcher.may_be_repaired():  # another callback cancelled the step
+        if fit.undecided and watcher.read_nonfinite:  # another callback cancelled the step
             self._commit(dropped=True)
         fit.undecided = False
         watcher.end_batch()
@@ -217,17 +235,6 @@ class GradStatsCallback(Callback):
             return
         self._set(_fit=None)
         fit.gate.lift()
-        fit.epochs.lift()
-        fit.learn.metrics = [metric for metric in fit.learn.metrics if metric is not fit.column]
+        fit.loops.lift()
+        fit.learn.metrics = _own_metrics(fit.learn)
         self._watcher.finish(failed)
-
-
-_HISTOGRAM_STEPS = 50  # fastai's trackers log every batch, which is too often for histograms
-
-
-def _wrapped(learn: Any) -> bool:
-    return type(learn.model).__name__.endswith("DataParallel")
-
-
-def _cancel_step() -> None:
-    raise CancelStepException

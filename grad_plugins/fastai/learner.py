@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -10,15 +11,15 @@ import torch
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.callback.tracker import SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.learner import Recorder
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import find_bs
-from torch import Tensor
+from torch import Tensor, nn
 
 from grad_plugins.engine.core import Clip
 from grad_plugins.engine.loop import scale_of
+from grad_plugins.engine.replay import attributes_preserved
 from grad_plugins.views import sinks
-
-_BEFORE_LOGGING = 50  # the Recorder's order
 
 
 class Setup:
@@ -36,15 +37,9 @@ class Setup:
         self.clip: Clip | None = None
         if clipper and clipper.norm_type in (2, float("inf")):
             self.clip = "norm" if clipper.norm_type == 2 else "value", clipper.max_norm
-        self.optimizers = [self._optimizer()]
-
-    def _optimizer(self) -> Any:
-        optimizer = self._learn.opt
-        if self._manual:  # the optimizer holds master copies, and backward fills the model's
-            pairs = zip(self._manual.old_pgs, optimizer.hypers, strict=True)
-            groups = [_LiveGroup(hypers, list(parameters)) for parameters, hypers in pairs]
-            return SimpleNamespace(param_groups=groups)
-        return optimizer.opt if isinstance(optimizer, OptimWrapper) else optimizer
+        self.optimizers: list[Any] = []
+        self._stand_in = SimpleNamespace()
+        self.follow()
 
     def window_closes(self) -> bool:
         counter = self._accumulation
@@ -58,37 +53,37 @@ class Setup:
             return self._manual.loss_scale, self._manual.dynamic
         return scale_of(self._learn.scaler if self._native else None), True
 
+    def follow(self) -> None:
+        """Catch up with the learning rate, and with an optimizer that ``export`` has replaced."""
+        optimizer = self._learn.opt
+        if self._manual:  # the optimizer holds master copies, and backward fills the model's
+            pairs = zip(self._manual.old_pgs, optimizer.hypers, strict=True)
+            self._stand_in.param_groups = [{**hypers, "params": own} for own, hypers in pairs]
+            optimizer = self._stand_in
+        self.optimizers[:] = [optimizer.opt if isinstance(optimizer, OptimWrapper) else optimizer]
+
     def replay(self, batch: Any, _: int, mark_loss: Callable[[Tensor], None]) -> None:
         learn = self._learn
-        kept = {name: vars(learn)[name] for name in ("xb", "yb", "pred", "loss", "loss_grad")}
-        # Mixed precision is applied here, since its hooks come in pairs that we do not run.
-        shapers = [
-            cb
-            for cb in learn.cbs.sorted("order")
-            if type(cb).__module__.startswith("fastai.")
-            and cb.order < _BEFORE_LOGGING
-            and cb not in (self._native, self._accumulation)
-        ]
-        autocast = self._native.autocast if self._native else torch.enable_grad()
-        try:
+        # The callbacks that shape the prediction and the loss, without those that log them.
+        shapers = [cb for cb in learn.cbs.sorted("order") if cb.order < Recorder.order]
+        with ExitStack() as stack:
+            stack.enter_context(attributes_preserved([learn, *shapers]))
+            stack.enter_context(torch.enable_grad())
+            precision = stack.enter_context(ExitStack())
+            if self._native:  # its own hooks enter and leave autocast, which an error would upset
+                precision.enter_context(self._native.autocast)
             learn.xb, learn.yb = batch
-            with torch.enable_grad(), autocast:
-                learn.pred = learn.model(*learn.xb)
-                for cb in [*shapers, *filter(None, [self._native])]:
-                    cb("after_pred")
-                learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+            learn.pred = learn.model(*learn.xb)
+            for cb in shapers:
+                cb("after_pred")
+            learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+            learn.loss = learn.loss_grad.clone()
+            for cb in shapers:
+                if cb is not self._native:
+                    cb("after_loss")
+            precision.close()
             mark_loss(learn.loss_grad)
             learn.loss_grad.backward()
-        finally:
-            vars(learn).update(kept)
-
-
-class _LiveGroup(dict):
-    """A parameter group whose learning rate follows the schedule."""
-
-    def __init__(self, hypers: dict[str, Any], parameters: list[Tensor]) -> None:
-        super().__init__(params=parameters)
-        self.get = hypers.get  # type: ignore[method-assign, assignment]
 
 
 def disarm_saving(learn: Any, ruined: bool) -> None:
@@ -100,6 +95,12 @@ def disarm_saving(learn: Any, ruined: bool) -> None:
             cb.run = cb.run and not ruined
         elif cb.best is None or abs(cb.best) == float("inf") or cb.last_saved_path is None:
             cb.run = False
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The user's model, which ``distrib_ctx`` and ``parallel_ctx`` wrap anew for each fit."""
+    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+    return model.module if isinstance(model, wrappers) else model
 
 
 def enclosing_fine_tune() -> FrameType | None:

@@ -1,9 +1,12 @@
 """Copies of the buffers from before a step, since its forward pass has already changed them."""
 
 from collections import defaultdict
-from operator import getitem, is_
+from collections.abc import Callable
+from functools import partial
+from operator import getitem
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -15,72 +18,92 @@ from grad_plugins.options import MIB
 MAX_BYTES = 16 * MIB
 
 
+def _refill(sources: list[Tensor], whole: Tensor) -> Callable[[], object]:
+    """A call that concatenates ``sources`` into ``whole`` again, while they stay where they are."""
+    if not (whole.is_cpu and sources[0].is_contiguous()):
+        return partial(torch.cat, sources, out=whole)
+    # Hundreds of tiny tensors take torch ten times as long to visit as to copy.
+    from grad_plugins.measure.cpu_code import concatenate
+
+    addresses = np.array([source.data_ptr() for source in sources], np.int64)
+    sizes = np.array([source.nbytes for source in sources], np.int64)
+    return partial(concatenate, addresses, sizes, whole.data_ptr())
+
+
 class Buffers:
     """Remembers up to ``MAX_BYTES`` of buffers, those of normalization layers first."""
 
     def __init__(self, modules: list[tuple[str, nn.Module]]) -> None:
         self.modules = modules
+        holders = [(path, module) for path, module in modules if module._buffers]
+        self._holders = sorted(holders, key=lambda holder: not is_normalizer(holder[1]))
         self._choose()
 
     def _choose(self) -> None:
-        found = [
-            (not is_normalizer(module), join(path, key), module._buffers, key, buffer)
-            for path, module in self.modules
-            if module._buffers
-            for key, buffer in module._buffers.items()
-            if buffer is not None
-        ]
-        self._homes = [home for _, _, home, _, _ in found]
-        self._keys = [key for _, _, _, key, _ in found]
-        self._seen = [buffer for *_, buffer in found]
-        self._lazy = [buffer for buffer in self._seen if is_lazy(buffer)]
-        self._saved: list[tuple[Any, str, Tensor, Tensor]] = []
+        self._homes: list[Any] = []
+        self._keys: list[str] = []
+        self._buffers: list[Tensor] = []
         self.left_out: list[str] = []
+        self._settled = (
+            True  # false while a buffer has no plain memory whose address can be checked
+        )
         room = MAX_BYTES
-        # Masks are constants, and often the largest buffers.
-        usable = [
-            entry
-            for entry in found
-            if not is_lazy(entry[-1])
-            and entry[-1].dtype != torch.bool
-            and entry[-1].layout is torch.strided
-        ]
-        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for _, name, home, key, buffer in sorted(usable, key=lambda e: (e[0], e[-1].numel())):
-            part = local(buffer).detach()
-            if part.nbytes > room:
-                self.left_out.append(name)
-                continue
-            room -= part.nbytes
-            copy = part.clone()
-            self._saved.append((home, key, buffer, copy))
-            # One type and device in a list lets CUDA copy all of it in a few launches.
-            copies, sources = groups[part.device, part.dtype]
-            copies.append(copy)
-            sources.append(buffer if type(buffer) is Tensor else part)
-        self._groups = list(groups.values())
+        for path, module in self._holders:
+            for key, buffer in module._buffers.items():
+                # Masks are constants, and often the largest buffers.
+                if buffer is None or buffer.dtype == torch.bool or buffer.layout != torch.strided:
+                    continue
+                if is_lazy(buffer):
+                    self._settled = False
+                elif (size := local(buffer).nbytes) > room:
+                    self.left_out.append(join(path, key))
+                else:
+                    room -= size
+                    self._homes.append(module._buffers)
+                    self._keys.append(key)
+                    self._buffers.append(buffer)
+                    self._settled &= local(buffer) is buffer
+        self._parts = [local(buffer).detach() for buffer in self._buffers]
+        self._addresses = list(map(Tensor.data_ptr, self._parts))
+        self._copy()
+
+    def _copy(self) -> None:
+        # One concatenation for each type is several times as fast as one copy for each buffer.
+        alike = defaultdict(list)
+        for index, part in enumerate(self._parts):
+            alike[(part.device, part.dtype) if part.is_contiguous() else index].append(index)
+        self._refills: list[Callable[[], object]] = []
+        self._copies: dict[int, Tensor] = {}
+        for indices in alike.values():
+            parts = [self._parts[index] for index in indices]
+            sources = [part.view(-1) if part.is_contiguous() else part for part in parts]
+            whole = torch.cat(sources)
+            self._refills.append(_refill(sources, whole))
+            pieces = whole.split([len(source) for source in sources])
+            for index, part, piece in zip(indices, parts, pieces, strict=True):
+                self._copies[index] = piece.view(part.shape) if part.is_contiguous() else piece
+
+    def _in_place(self) -> bool:
+        try:
+            buffers = map(getitem, self._homes, self._keys)
+            return self._settled and list(map(Tensor.data_ptr, buffers)) == self._addresses
+        except (KeyError, TypeError):  # a buffer was deleted, or set to None
+            return False
 
     def remember(self) -> None:
-        if not self._seen:
+        if not self._in_place():
+            self._choose()
             return
-        try:
-            same = all(map(is_, map(getitem, self._homes, self._keys), self._seen))
-            if same and all(map(is_lazy, self._lazy)):
-                with torch.no_grad():
-                    for copies, sources in self._groups:
-                        torch._foreach_copy_(copies, sources)
-                return
-        except (KeyError, RuntimeError):  # a buffer was deleted, or resized in place
-            pass
-        self._choose()
+        for refill in self._refills:
+            refill()
 
     @torch.no_grad()
     def restore(self) -> None:
-        for home, key, buffer, copy in self._saved:
-            home[key] = buffer
+        for index, copy in self._copies.items():
+            buffer, part = self._buffers[index], self._parts[index]
+            self._homes[index][self._keys[index]] = buffer
+            if local(buffer) is buffer:
+                buffer.data = part
             # Through .data, so that a graph which another optimizer still needs stays valid.
-            target = local(buffer.data)
-            if target.shape != copy.shape:
-                buffer.data = copy.clone()
-            elif not target.equal(copy):  # an expanded buffer cannot be written, nor has changed
-                target.copy_(copy)
+            if not part.equal(copy):  # an expanded buffer cannot be written, nor has it changed
+                part.data.copy_(copy)

@@ -52,6 +52,14 @@ class GradStatsCallback(Callback):
         self._collect()
         return self._watcher.record
 
+    @property
+    def state_key(self) -> str:
+        """Two callbacks in one Trainer need different keys, and differ in what they record."""
+        options, defaults = self._watcher.options, Options()
+        chosen = {name: getattr(options, name) for name in ("include", "exclude", "every_n_steps")}
+        own = {name: value for name, value in chosen.items() if value != getattr(defaults, name)}
+        return f"GradStatsCallback{own or ''}"
+
     def _collect(self) -> None:
         if not self._watcher.attached:
             self._watcher = self._handover.receive() or self._watcher
@@ -161,6 +169,7 @@ class GradStatsCallback(Callback):
         if not trainer.optimizers and self._read:  # the module keeps its optimizers to itself
             self._after_step(trainer, None)
         self._stepped = False
+        self._gate.lift()
         watcher.end_batch()
         if self._vetoed:
             self._vetoed = False

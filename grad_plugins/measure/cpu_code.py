@@ -13,14 +13,16 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic as typed_intrinsic
 
-from grad_plugins.measure.sums import COLUMNS
+from grad_plugins.measure.sums import COLUMNS, COUNT, PEAK, SPREAD, TOTAL
+
+intrinsic: Any = typed_intrinsic  # its stub counts the typing context as an argument
 
 FLOAT32, FLOAT16, BFLOAT16, FLOAT64 = range(4)
 LANES = 8
 STRIDE = 2 * LANES
-_AHEAD = 1024  # bytes; the processor's own prefetching stops at each page boundary
+_AHEAD = 1536  # bytes; the processor's own prefetching stops at each page boundary
 _BLOCK = 2**10  # 64 additions in each float32 lane: under 4e-6 of error at the very worst
 _REORDER = {"reassoc", "contract", "nsz"}  # never "nnan" or "ninf": those are what we look for
 
@@ -143,6 +145,17 @@ def pointer(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    """``memcpy`` between two integer addresses."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target, source = (builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2])
+        cgutils.raw_memcpy(builder, target, source, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def take_ticket(_: Any, address: Any) -> Any:
     """Add one to the int64 at ``address``, atomically, and return what it held."""
 
@@ -200,7 +213,7 @@ def _quick(code: int) -> Any:
         spread = square - total * total / count
         # Float32 squares are sound unless they overflowed, underflowed, or mostly cancel in the
         # spread. NaN fails these comparisons too.
-        if zeros == count or (1e-14 < peak < 1e15 and spread > 0.5 * square):
+        if zeros == count or (1e-14 < peak < 1e15 and spread > 0.1 * square):
             return total, absolute, square, spread, zeros, 0.0, peak
         return careful(address, count)
 
@@ -238,11 +251,37 @@ def _work(job: int) -> None:
             out[row, column] = sums[column - 1]
 
 
-def _compile(function: Callable[[int], None]) -> Any:
+def _merge(parts: np.ndarray, starts: np.ndarray, whole: np.ndarray) -> None:
+    """Fill each row of ``whole`` from the rows of ``parts`` between its start and the next."""
+    for row in range(len(starts)):
+        end = starts[row + 1] if row + 1 < len(starts) else len(parts)
+        for part in range(starts[row], end):
+            for column in range(PEAK):
+                whole[row, column] += parts[part, column]
+            if parts[part, PEAK] > whole[row, PEAK] or parts[part, PEAK] != parts[part, PEAK]:
+                whole[row, PEAK] = parts[part, PEAK]
+        # Chan, Golub and LeVeque: the spread within the parts, plus that of their means.
+        for part in range(starts[row], end):
+            count = parts[part, COUNT]
+            if count > 0:
+                gap = parts[part, TOTAL] / count - whole[row, TOTAL] / whole[row, COUNT]
+                whole[row, SPREAD] += count * gap * gap
+
+
+def _concatenate(addresses: np.ndarray, sizes: np.ndarray, target: int) -> None:
+    """Copy runs of bytes to ``target``, one after another."""
+    for run in range(len(sizes)):
+        copy_bytes(target, addresses[run], sizes[run])
+        target += sizes[run]
+
+
+def _compile(decorator: Any, signature: str, function: Callable[..., None]) -> Any:
     try:
-        return numba.cfunc("void(int64)", cache=True)(function)
+        return decorator(signature, cache=True)(function)
     except RuntimeError:  # numba found no folder that it can write its cache to
-        return numba.cfunc("void(int64)")(function)
+        return decorator(signature)(function)
 
 
-worker = _compile(_work)
+worker = _compile(numba.cfunc, "void(i8)", _work)
+concatenate = _compile(numba.njit, "void(i8[::1], i8[::1], i8)", _concatenate)
+merge_into = _compile(numba.njit, "void(f8[:, :], i8[:], f8[:, ::1])", _merge)

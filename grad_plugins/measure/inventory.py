@@ -80,7 +80,7 @@ class Inventory:
                 if tensor is not None:
                     found.setdefault(id(tensor), (join(path, attribute), tensor, module))
                     self._aliases.append((join(path, attribute), id(tensor)))
-        in_model = len(found)
+        self.in_model = in_model = len(found)
         for number, (_, group) in enumerate(groups):
             for place, tensor in enumerate(group["params"]):
                 found.setdefault(id(tensor), (f"param_groups.{number}.{place}", tensor, None))

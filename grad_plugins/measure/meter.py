@@ -25,7 +25,7 @@ from grad_plugins.measure.updates import BUDGET, Sampler
 from grad_plugins.options import Options
 
 # Steps between samples of the weights. Primes, so that parts which take turns are all seen.
-_SAMPLE_SMALL, _SAMPLE_LARGE = 7, 23
+_SAMPLE_SMALL, _SAMPLE_LARGE, _SAMPLE_MANY = 11, 23, 47
 
 
 @dataclass(slots=True)
@@ -107,7 +107,8 @@ class Meter:
         table, present = self._reader(gradients)
         if scale is not None and scale != 1:
             unscale(table, scale or math.nan)
-        flags = [tensor.requires_grad for tensor in tensors]
+        complete = np.count_nonzero(present) == len(tensors)
+        flags = [True] * len(tensors) if complete else [t.requires_grad for t in tensors]
         if flags != self._flags:
             self._flags, self._wanted = flags, np.array(flags, bool)
         snapshot = Snapshot(table, present, self._wanted, scale if guarded else None)
@@ -148,10 +149,10 @@ class Meter:
         if key not in self._masks:
             if len(self._masks) > 16:
                 self._masks.clear()
-            owned = self.inventory.ownership.owned
-            mine = owned.any(0) if index is None else owned[index]
+            ownership = self.inventory.ownership
+            mine = ownership.by_any if index is None else ownership.owned[index]
             stepped = wanted & mine
-            trainable = wanted & (mine | ~owned.any(0))
+            trainable = wanted & (mine | ~ownership.by_any)
             self._masks[key] = trainable, stepped, zlib.crc32(stepped.tobytes())
         return self._masks[key]
 
@@ -183,7 +184,7 @@ class Meter:
         # A rank with unused parameters is about to fail; the others may still wait in backward.
         if self.ranks.size > 1 and self.unreduced() is None:
             table, present, probes, loss = self.ranks.join(table, present, self._table(), loss)
-        total = math.sqrt(np.add.reduce(table[:, SQUARE], where=stepped))
+        total = math.sqrt(np.add.reduce(table[:, SQUARE][stepped]))
         groups = self._groups if index is None else self._groups[index : index + 1]
         reading = Reading(
             step,
@@ -219,9 +220,10 @@ class Meter:
         if reading.step < self._sample_after[reading.stream]:
             return
         columns = np.flatnonzero(reading.trainable)
-        small = reading.layout.size[columns].sum() <= BUDGET and len(columns) <= 64
-        pause = 1 if reading.step == 0 else _SAMPLE_SMALL if small else _SAMPLE_LARGE
-        self._sample_after[reading.stream] = reading.step + pause
+        pause = _SAMPLE_SMALL if reading.layout.size[columns].sum() <= BUDGET else _SAMPLE_LARGE
+        pause = _SAMPLE_MANY if len(columns) > 100 else pause
+        first = not self._sample_after[reading.stream]
+        self._sample_after[reading.stream] = reading.step + (1 if first else pause)
         sparse = reading.table[:, ZEROS] > 0.9 * reading.table[:, COUNT]
         by_rows = (reading.layout.embedding | sparse).tolist()
         tensors = self.inventory.tensors
@@ -258,7 +260,7 @@ class Meter:
     @torch.no_grad()
     def _weights_where(self, test: Any) -> list[str]:
         tensors = self.inventory.tensors
-        owned = self.inventory.ownership.owned.any(0).tolist()
+        owned = self.inventory.ownership.by_any.tolist()
         weights = [
             local(tensor).detach()
             if mine and tensor.requires_grad and not is_lazy(tensor)
@@ -280,7 +282,7 @@ class Meter:
         ownership = self.inventory.ownership
         groups = [group for own in self._groups for group in own]
         return Structure(
-            ownership.owned.any(0),
+            ownership.by_any,
             np.array([*map(_rate, groups), math.nan])[ownership.group],
             max((float(group.get("initial_lr") or 0) for group in groups), default=0),
             self.strays.unregistered() if self.optimizers else [],

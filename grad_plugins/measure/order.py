@@ -37,9 +37,9 @@ class OrderCheck:
         self.release = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
         self._last: tuple[Any, int] = (lambda: None, 0)
 
-    def accept(self, gradient: Tensor) -> None:
-        """Note a call that found this gradient, and others, in place."""
-        self._last = weakref.ref(gradient), gradient._version
+    def accept(self, tensor: Any) -> None:
+        """Note a call that found this parameter's gradient, and others, in place."""
+        self._last = weakref.ref(tensor.grad), tensor.grad._version
         if self.release.alive:
             self.release()
             self._delivered.clear()

@@ -1,6 +1,7 @@
 """What measuring hands to the rest of the package. Plain arrays, with one entry per parameter."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -39,6 +40,10 @@ class Ownership:
 
     owned: np.ndarray  # [optimizers, parameters]; one row of ones if no optimizer was given
     group: np.ndarray  # index into the groups of all optimizers, or -1
+
+    @cached_property
+    def by_any(self) -> np.ndarray:
+        return np.logical_or.reduce(self.owned)
 
 
 @dataclass(slots=True)

@@ -58,6 +58,12 @@ class Ranks:
         if any(name.endswith("_flat_param") for name in inventory.layout.names):
             raise _refusal("FSDP with use_orig_params=False hides each layer in one flat tensor")
 
+        if flat is None and any(hasattr(t, "_fsdp_flattened") for t in inventory.tensors):
+            raise ValueError(
+                "FSDP has sharded this module's parameters. Pass the FullyShardedDataParallel "
+                "wrapper around it (trainer.model in Lightning), so that the shards can be joined."
+            )
+
         self.sharded = flat is not None or meshed
         self._group = ddp[0].process_group if ddp and not self.sharded else None
         self.size = dist.get_world_size(self._group) if ddp or self.sharded else 1

@@ -5,6 +5,7 @@ it returns a float64 table: a row for each tensor, and the columns below.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,15 +36,18 @@ def chunk(sizes: Sequence[int], length: int) -> tuple[np.ndarray, np.ndarray]:
     return np.stack([owner, offset, np.minimum(counts[owner] - offset, length)], 1), starts
 
 
-@np.errstate(all="ignore")
 def merge(parts: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Join runs of rows, each beginning at one of ``starts``, into one row each."""
-    whole = np.add.reduceat(parts, starts)
-    whole[:, PEAK] = np.maximum.reduceat(parts[:, PEAK], starts)
-    # Chan, Golub and LeVeque: the spread within the parts, plus that of their means.
-    means = np.repeat(mean(whole), np.diff(starts, append=len(parts)))
-    whole[:, SPREAD] += np.add.reduceat(parts[:, COUNT] * (mean(parts) - means) ** 2, starts)
+    whole = np.zeros((len(starts), COLUMNS))
+    _compiled_merge()(parts, starts.astype(np.int64, copy=False), whole)
     return whole
+
+
+@cache
+def _compiled_merge() -> Callable[[np.ndarray, np.ndarray, np.ndarray], None]:
+    from grad_plugins.measure.cpu_code import merge_into
+
+    return merge_into
 
 
 def mean(table: np.ndarray) -> np.ndarray:

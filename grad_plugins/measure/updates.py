@@ -47,6 +47,10 @@ def _busy_rows(gradient: Tensor) -> np.ndarray:
     return norms.topk(min(_BUSIEST_ROWS, len(norms) // 4)).indices.cpu().numpy()
 
 
+def _dot(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return (a * b.conj()).real if np.iscomplexobj(a) else a * b
+
+
 class Sampler:
     """Copies some weights before a step, and compares them after it."""
 
@@ -94,7 +98,7 @@ class Sampler:
         """Sample (column, weights, gradient if only a few of its rows matter) before a step."""
         sizes = np.array([tensor.numel() for _, tensor, _ in chosen], np.int64)
         share = _share(sizes) if len(sizes) else 0
-        by_device = defaultdict(list)
+        by_device: dict[torch.device, list[_Part]] = defaultdict(list)
         for (column, tensor, gradient), size in zip(chosen, sizes.tolist(), strict=True):
             if size and tensor.layout is torch.strided:
                 by_device[tensor.device] += self._parts(column, tensor, share, gradient)
@@ -111,11 +115,11 @@ class Sampler:
             if len(after) != len(before):  # a layer was resized in place
                 continue
             starts = np.cumsum(lengths) - lengths
-            change = after - before
+            change = np.subtract(after, before, out=after)
             sums = np.empty((len(parts), SAMPLED + 1))
-            sums[:, CHANGE] = np.add.reduceat((change * change.conj()).real, starts)
-            sums[:, WEIGHT] = np.add.reduceat((before * before.conj()).real, starts)
-            sums[:, OVERLAP] = np.add.reduceat((change * before.conj()).real, starts)
+            sums[:, CHANGE] = np.add.reduceat(_dot(change, change), starts)
+            sums[:, WEIGHT] = np.add.reduceat(_dot(before, before), starts)
+            sums[:, OVERLAP] = np.add.reduceat(_dot(change, before), starts)
             sums[:, MOVED] = np.add.reduceat(change != 0, starts, dtype=np.int32)
             sums[:, SAMPLED] = lengths
             sums *= np.array([part.weight for part in parts])[:, None]

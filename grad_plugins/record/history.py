@@ -17,14 +17,14 @@ def _row_bytes(columns: int) -> int:
 
 
 def _blank(rows: int, columns: int) -> dict[str, np.ndarray]:
-    arrays = {name: np.zeros(rows, kind) for name, kind in SERIES.items()}
+    arrays: dict[str, np.ndarray] = {name: np.zeros(rows, kind) for name, kind in SERIES.items()}
     for stat, kind in STATS.items():
         arrays[stat] = np.full((rows, columns), np.nan if kind is np.float64 else 0, kind)
     return arrays
 
 
 def thin(record: Record, rows: int, marks: Sequence[int]) -> np.ndarray:
-    """Choose at most ``rows`` rows: the recent ones, those near ``marks``, and a spread of the rest.
+    """Choose at most ``rows`` rows: the recent ones, those near ``marks``, and some others.
 
     Each older stretch keeps its largest norm, so that spikes stay, and one ordinary row, so that
     what remains is not all spikes.

@@ -37,7 +37,8 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _ancestors(name: str) -> list[str]:
+def ancestors(name: str) -> list[str]:
+    """The paths above a name, outermost first."""
     parts = name.split(".")
     return [".".join(parts[:depth]) for depth in range(1, len(parts))]
 
@@ -55,7 +56,7 @@ def _across_blocks(groups: list[str], others: set[str]) -> list[str]:
 
 
 def _globs(name: str) -> list[str]:
-    return [f"{path}.*" for path in _ancestors(name)]
+    return [f"{path}.*" for path in ancestors(name)]
 
 
 def describe(chosen: Sequence[str], among: Iterable[str], most: int = 4) -> str:
@@ -63,11 +64,11 @@ def describe(chosen: Sequence[str], among: Iterable[str], most: int = 4) -> str:
     everything = {*among, *chosen}
     if len(chosen) == len(everything) > 1:
         return f"the whole model ({len(chosen)} parameters)"
-    size = Counter(path for name in everything for path in _ancestors(name))
-    taken = Counter(path for name in chosen for path in _ancestors(name))
+    size = Counter(path for name in everything for path in ancestors(name))
+    taken = Counter(path for name in chosen for path in ancestors(name))
     groups = list(
         dict.fromkeys(
-            next((f"{path}.*" for path in _ancestors(name) if 1 < taken[path] == size[path]), name)
+            next((f"{path}.*" for path in ancestors(name) if 1 < taken[path] == size[path]), name)
             for name in chosen
         )
     )

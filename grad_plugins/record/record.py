@@ -90,8 +90,8 @@ class Record:
     @classmethod
     def empty(cls) -> "Record":
         """The record of a run that has not begun."""
-        stats = {stat: np.empty((0, 0), kind) for stat, kind in STATS.items()}
-        series = {name: np.empty(0, kind) for name, kind in SERIES.items()}
+        stats: dict = {stat: np.empty((0, 0), kind) for stat, kind in STATS.items()}
+        series: dict = {name: np.empty(0, kind) for name, kind in SERIES.items()}
         return cls.from_arrays([], {**stats, **series})
 
     @property

@@ -13,8 +13,8 @@ from grad_plugins.trace.sites import Site
 from grad_plugins.trace.tape import Op, Tape, Value
 
 _DOMAINS = {
-    "log log2 log10 log1p xlogy logit logdet": "Its input reaches zero or below. Clamp it to a small "
-    "positive number or, for probabilities, use log_softmax or a loss that takes logits.",
+    "log log2 log10 log1p xlogy logit logdet": "Its input reaches zero or below. Clamp it to a "
+    "small positive number or, for probabilities, use log_softmax or a loss that takes logits.",
     "sqrt rsqrt": "Its input reaches zero, where the derivative is infinite, or goes below. Add a "
     "small epsilon inside it.",
     "pow": "A fractional or negative power has no finite derivative at zero and no value below "

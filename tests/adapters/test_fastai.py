@@ -135,7 +135,11 @@ def test_a_stop_leaves_everything_as_before_the_bad_step(extra, capsys):
     assert all(p.grad is None for p in learn.model.parameters())
     assert learn.grad_stats.record.skipped[-1] and "Stopped" in capsys.readouterr().out
     assert learn.grad_stats.record.findings[0].cause.op == "input"
-    assert "step" not in vars(learn.opt) and "_do_epoch" not in vars(learn) and not learn.metrics
+    assert (
+        "step" not in vars(learn.opt)
+        and not {"_do_epoch", "_do_one_batch"} & vars(learn).keys()
+        and not learn.metrics
+    )
 
 
 def test_lasting_nan_under_a_scaler():
@@ -234,3 +238,33 @@ def test_causes_change_nothing(fault):
     assert_same(*states)
     cause = learn.grad_stats.record.findings[0].cause
     assert (cause.op, cause.lineno) == (fault, line_of(f".{fault}("))
+
+
+def test_a_replay_runs_the_users_loss_callbacks_and_leaves_their_state():
+    class Penalty(Callback):
+        def before_fit(self):
+            self.seen = []
+
+        def after_loss(self):
+            self.seen.append(self.iter)
+            self.learn.loss_grad += (self.pred[0, 0] * (self.x[0, 0] - 7)).abs().sqrt()
+
+    learn = learner(batches(9, seven_at=[4]), cbs=[Penalty()])
+    learn.fit(1)
+    assert learn.grad_stats.record.findings[0].cause.op == "sqrt"
+    assert learn.penalty.seen == [0, 1, 2, 3, 4]
+
+
+def test_a_users_own_accumulation_gives_one_row_for_each_step():
+    class EveryOther(Callback):
+        order = 30
+
+        def before_step(self):
+            if self.iter % 2 == 0:
+                raise CancelBatchException
+
+    learn = learner(data := batches(6), cbs=[EveryOther()])
+    expected = gradients(learn.model, data[:2], weight=1)
+    learn.fit(1)
+    assert len(learn.grad_stats.record.steps) == 3
+    assert_row(learn.grad_stats.record, 0, expected)

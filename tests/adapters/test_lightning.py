@@ -294,3 +294,9 @@ def test_a_finished_callback_holds_no_model_and_can_be_copied():
     for twin in (copy.deepcopy(watch), pickle.loads(pickle.dumps(watch))):
         np.testing.assert_array_equal(twin.record["norm"], watch.record["norm"])
     assert b"torch.nn" not in pickle.dumps(watch)
+
+
+def test_two_callbacks_in_one_trainer():
+    first, second = GradStatsCallback(), GradStatsCallback(include="*.bias")
+    trainer(first, second).fit(Module(), loader(batches(5)))
+    np.testing.assert_array_equal(first.record["norm"][:, 1::2], second.record["norm"])

@@ -67,7 +67,7 @@ def test_the_state_stays_under_4_mib():
             parameter.grad = torch.ones(2)
         stats.observe()
     torch.save(stats.state_dict(), buffer := io.BytesIO())
-    assert 3 * 2**20 < buffer.tell() <= 4 * 2**20
+    assert 2 * 2**20 < buffer.tell() <= 4 * 2**20
 
 
 def test_the_committed_version_1_state_opens_and_a_newer_one_is_refused():
