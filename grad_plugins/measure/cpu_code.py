@@ -173,7 +173,7 @@ def _careful(code: int) -> Any:
         zeros = nonfinite = peak = 0
         for i in range(count):
             x = element(address, i, code)
-            bits = np.float64(x).view(np.int64) & 0x7FFFFFFFFFFFFFFF
+            bits: Any = np.float64(x).view(np.int64) & 0x7FFFFFFFFFFFFFFF
             total += x
             absolute += abs(x)
             square += x * x
