@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from grad_plugins.engine.loop import scale_of
 from grad_plugins.measure.meter import Meter
-from grad_plugins.measure.order import TOO_EARLY_OR_LATE
+from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
+from grad_plugins.measure.scaling import is_unscaled, scale_of
 from grad_plugins.measure.sums import derive, merge
 from grad_plugins.options import Options, check_choice
 from grad_plugins.record.findings import warn
@@ -51,7 +51,7 @@ class GradStatsMetric(Metric):
         self.add_state("steps", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_meter": None}
+        return {**super().__getstate__(), "_meter": None, "_order": None}
 
     def _apply(self, fn: Callable, *args: Any, **kwargs: Any) -> nn.Module:
         """Follow the model to its device, but not to its precision."""
@@ -70,16 +70,25 @@ class GradStatsMetric(Metric):
         if self._meter is None or self._meter.inventory.model is not model:
             self._meter = Meter(model, [], Options())
             self._meter.release()
-        table, present = self._meter.whole(scale_of(scaler))
-        if not present.any():
+            self._order = OrderCheck(self._meter.inventory.tensors)
+        scale = scale_of(scaler)
+        table, present = self._meter.whole(None if scale and is_unscaled(scaler) else scale)
+        stats = derive(merge(table, np.zeros(1, int)), np.ones(1, bool))
+        if self._misplaced(self._meter, present, stats["max_abs"][0]):
             if not self._warned:
                 self._warned = True
                 warn(TOO_EARLY_OR_LATE.format(call="metric.update()"))
             return
-        stats = derive(merge(table, np.zeros(1, int)), np.ones(1, bool))
-        if not (stats["nonfinite"][0] and scale_of(scaler) is not None):
+        if not (stats["nonfinite"][0] and scale is not None):
             self.sums.add_(torch.from_numpy(np.concatenate([*stats.values()])).to(self.sums))
             self.steps.add_(1)
+
+    def _misplaced(self, meter: Meter, present: np.ndarray, peak: float) -> bool:
+        if meter.ranks.sharded or not present.any():
+            return not present.any()
+        if peak != 0:
+            self._order.accept(meter.inventory.tensors[present.argmax()])
+        return peak == 0 and self._order.misplaced(meter.inventory.tensors, None)
 
     def compute(self) -> Tensor:
         return self.sums[STATS.index(self.stat)] / self.steps

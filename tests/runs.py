@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 from grad_plugins import GradStats
 
+FSDP2_ON_CPU = torch.__version__ >= "2.7"
+
 
 class Net(nn.Module):
     """``fault`` names one planted fault. A first input of exactly 7 gives NaN in backward only."""

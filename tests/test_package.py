@@ -87,7 +87,7 @@ def test_private_names_of_fastai():
     from fastai.learner import Learner
 
     for function, text in [
-        (Learner._do_fit, "self._do_epoch"),
+        (Learner._do_fit, "self._with_events(self._do_epoch, 'epoch'"),
         (Learner.one_batch, "self._do_one_batch"),
         (Learner._step, "self.opt.step()"),
         (Learner.validation_context, "self.lock"),
@@ -108,6 +108,7 @@ def test_private_names_of_torch():
     optimizer.zero_grad(set_to_none=False)
     assert weight.grad._version == version + 1 and weight[:1]._base is weight
     assert {"_modules", "_parameters", "_buffers"} <= vars(torch.nn.Module()).keys()
+    assert hasattr(torch.nn.parallel.DistributedDataParallel, "_get_ddp_logging_data")
     assert isinstance(weight.sum().grad_fn._sequence_nr(), int)
 
 

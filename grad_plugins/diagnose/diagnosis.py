@@ -81,7 +81,7 @@ class Diagnosis:
         """Take in a step whose gradients are finite. Returns "spike" or "exploding" for such."""
         self._overflows = 0
         self._waiting.append(reading)
-        if reading.loss_given and not math.isfinite(reading.loss):
+        if reading.bad_loss:
             self.evidence.note(
                 "loss",
                 f"The loss was {reading.loss} at step {reading.step}, but its gradients were "

@@ -1,7 +1,5 @@
 """``nonfinite``: NaN or infinity in a gradient, apart from a loss scaler's routine overflows."""
 
-import math
-
 import numpy as np
 
 from grad_plugins.measure.reading import Reading
@@ -23,16 +21,12 @@ def is_routine(reading: Reading, streak: int, limits: Thresholds) -> bool:
     if reading.scale is None or streak >= _LONGEST_STREAK:
         return False
     if streak >= _STREAK:  # no scale cures a loss that is not finite itself
-        return reading.scale >= limits.min_loss_scale and not _bad_loss(reading)
+        return reading.scale >= limits.min_loss_scale and not reading.bad_loss
     return reading.scale >= limits.min_loss_scale / 2**10
 
 
-def _bad_loss(reading: Reading) -> bool:
-    return reading.loss_given and not math.isfinite(reading.loss)
-
-
 def overflow_note(reading: Reading) -> tuple[str, str]:
-    if _bad_loss(reading):
+    if reading.bad_loss:
         return "forward overflow", (
             f"The loss was not finite at step {reading.step}. The loss scaler skipped that step, "
             "and the buffers were put back. If it recurs, run the forward pass in bfloat16."

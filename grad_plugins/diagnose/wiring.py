@@ -46,7 +46,10 @@ def not_in_optimizer(e: Evidence) -> Iterator[Judgement]:
 
 
 def _tell_outside(e: Evidence, chosen: np.ndarray) -> tuple[int, str, str]:
-    what = f"{e.where(chosen)} gets a gradient but is in no optimizer, so it never changes."
+    what = (
+        f"{e.where(chosen)} gets a gradient but is in no optimizer, so it never changes. Unless "
+        "you clear that gradient yourself, it also piles up from step to step."
+    )
     advice = (
         "Create the optimizer from all of model.parameters(), after the last layer is added or "
         "replaced. If it is meant to stay fixed, set requires_grad=False, which also saves time."

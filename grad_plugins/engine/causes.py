@@ -112,7 +112,7 @@ class Causes:
     def _attach(self, trace: "Trace", findings: list[Finding]) -> None:
         for finding in findings:
             self._tried.add((finding.kind, finding.step))
-            groups = _blame(trace, finding)
+            groups = trace.blame(finding.kind, finding.parameters)
             caused = [(names, cause) for names, cause in groups if cause]
             if not caused:
                 why = trace.failure and f"tracing failed ({trace.failure})"
@@ -132,9 +132,5 @@ class Causes:
         return replace(finding, parameters=names, what=what, cause=cause)
 
 
-def _blame(trace: "Trace", finding: Finding) -> list[Any]:
-    return trace.blame(finding.kind, finding.parameters)
-
-
 def _has_cause(trace: "Trace", finding: Finding) -> bool:
-    return any(cause for _, cause in _blame(trace, finding))
+    return any(cause for _, cause in trace.blame(finding.kind, finding.parameters))

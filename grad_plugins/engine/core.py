@@ -1,6 +1,5 @@
 """The engine behind every entry: begin a step, read its gradient, and commit it."""
 
-import math
 import uuid
 import weakref
 from collections.abc import Sequence
@@ -39,7 +38,7 @@ class Engine:
         self._loss: float | None = None
         self.reset()
 
-    def reset(self, keep_files: bool = False) -> None:
+    def reset(self) -> None:
         """Forget the run so far."""
         self.run_id = uuid.uuid4().hex
         self.step = 0
@@ -50,7 +49,8 @@ class Engine:
         self.last: Reading | None = None
         self.event: str | None = None  # what was special about the last step
         self.batch_index: int | None = None
-        self._saver = self._saver if keep_files else None
+        self._saver = self._saver if self.attached else None
+        self._applied_at_start = 0
 
     def __getstate__(self) -> dict[str, Any]:
         detached = {"_meter": None, "_buffers": None, "_model": None}
@@ -99,7 +99,8 @@ class Engine:
     @property
     def measures(self) -> bool:
         """Whether the coming step's gradient is needed."""
-        return self.policy.watches_every_step or self.step % self.options.every_n_steps == 0
+        due = self.step % self.options.every_n_steps == 0
+        return due or self.policy.watches_every_step or self.policy.over
 
     def begin(self) -> None:
         """Before a step's first forward pass: remember the buffers, in case it must be dropped."""
@@ -164,14 +165,12 @@ class Engine:
     ) -> Verdict:
         self.step += 1
         self.last = reading
-        if dropped and not reading.loss_given:  # no backward ran, so no gradient was due
-            reading.trainable = reading.stepped = reading.trainable & reading.present
         self.recorder.follow(reading.layout)
         self.diagnosis.follow(reading.layout)
         event, lasting = self._diagnose(reading, too_late)
         self.event = event
         verdict = self.policy.judge(reading.stream, event, lasting)
-        reading.skipped = dropped or event == "overflow" or (verdict.skip and not too_late)
+        reading.skipped |= dropped or event == "overflow" or (verdict.skip and not too_late)
         if clip and not reading.skipped:
             size = (
                 reading.table[reading.stepped, PEAK] if clip[0] == "value" else reading.total_norm
@@ -187,7 +186,7 @@ class Engine:
                 self.meter.sample(reading)
             verdict = self.policy.count()
         if self.diagnosis.ledger.fresh:
-            self._found(verdict)
+            self._found()
         if self._saver and (verdict.stop or self._saver.due(self.step)):
             self._saver.save(self.record, self.step)
         return verdict
@@ -196,7 +195,6 @@ class Engine:
         meter, diagnosis = self.meter, self.diagnosis
         if (unused := meter.unreduced()) is not None:
             diagnosis.unreduced(unused, reading.layout, reading.step)
-            return None, set()
         if reading.probed_step >= 0 and reading.probes is not None:
             self.recorder.add_update(reading.probed_step, reading.probes)
             # A forward pass can hide ruined weights, as a ReLU hides -inf.
@@ -240,9 +238,7 @@ class Engine:
     ) -> None:
         """Put the buffers back, and tell the finding what became of its update."""
         ledger = self.diagnosis.ledger
-        bad_forward = event == "overflow" and not (
-            reading.loss_given and math.isfinite(reading.loss)
-        )
+        bad_forward = event == "overflow" and (reading.bad_loss or not reading.loss_given)
         if self._buffers and ((verdict.skip and not too_late) or bad_forward):
             self._buffers.restore()
         if event == "spike" and not verdict.skip and "spike" in self.policy.skip_on:
@@ -275,7 +271,7 @@ class Engine:
             text += f" These buffers were too large to put back: {describe(left, [''], most=20)}."
         return text
 
-    def _found(self, verdict: Verdict) -> None:
+    def _found(self) -> None:
         """There are findings that the user has not heard of."""
         self.announce()
 

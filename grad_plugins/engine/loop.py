@@ -11,13 +11,9 @@ from grad_plugins.engine.core import Engine
 from grad_plugins.guard import GO, Verdict
 from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
 from grad_plugins.measure.reading import Reading
+from grad_plugins.measure.scaling import is_unscaled, scale_of
 from grad_plugins.options import Options, as_tuple, check_names
 from grad_plugins.record.findings import warn
-
-
-def scale_of(scaler: Any) -> float | None:
-    """The loss scale of a GradScaler that is in use."""
-    return scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
 
 
 class GradStats(Engine):
@@ -84,7 +80,7 @@ class GradStats(Engine):
             self._warn_once(f"observe() takes the loss, not a {type(loss).__name__}. Left out.")
         stopped = self.policy.stop_reason
         if self.measures:
-            self.meter.read(self._scale(scaler))
+            self.meter.read(self._scale(scaler, optimizer))
             reading = self._take(index)
             if self._misplaced(reading, loss):
                 self._warn_once(TOO_EARLY_OR_LATE.format(call="observe()"))
@@ -100,10 +96,9 @@ class GradStats(Engine):
         self._remember_buffers()
         return verdict
 
-    def _scale(self, scaler: Any) -> float | None:
+    def _scale(self, scaler: Any, optimizer: Any) -> float | None:
         scale = scale_of(scaler)
-        states = scaler._per_optimizer_states.values() if scale is not None else ()
-        if any(state["stage"].name == "UNSCALED" for state in states):
+        if scale is not None and is_unscaled(scaler, optimizer):
             self._warn_once("Call observe() before scaler.unscale_() and any clipping.")
             return 1.0
         return scale

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves
+
+from grad_plugins.measure.inventory import MODULE_OWN
 
 _TWISTER_BYTES = 4 * 625  # 624 words and a position
 
@@ -62,9 +64,6 @@ def size_of(batch: Any) -> int:
     return sum(leaf.numel() * leaf.element_size() for leaf in leaves if isinstance(leaf, Tensor))
 
 
-_MODULE_OWN = frozenset(vars(nn.Module()))
-
-
 @contextmanager
 def attributes_preserved(things: Iterable[object]) -> Iterator[None]:
     """Undo what a training step keeps on these objects: counters, lists, metric states."""
@@ -72,7 +71,7 @@ def attributes_preserved(things: Iterable[object]) -> Iterator[None]:
         for thing in things:
             attributes = vars(thing)
             stack.callback(_refill, attributes, dict(attributes))
-            for name in attributes.keys() - _MODULE_OWN:
+            for name in attributes.keys() - MODULE_OWN:
                 value = attributes[name]
                 if type(value) in (list, dict, set):
                     stack.callback(_refill, value, value.copy())

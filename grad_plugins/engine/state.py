@@ -54,7 +54,7 @@ def unpack(engine: "Engine", saved: dict[str, Any]) -> None:
         return
     record = storage.loads(saved["record"].cpu().numpy().tobytes())
     detectors = json.loads(zlib.decompress(saved["detectors"].cpu().numpy().tobytes()))
-    engine.reset(keep_files=engine.attached)
+    engine.reset()
     engine.run_id, engine.step = saved["run"], saved["step"]
     engine.recorder = Recorder(engine.options, record)
     engine.recorder.history.marks = list(saved["marks"])

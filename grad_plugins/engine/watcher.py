@@ -11,6 +11,7 @@ from grad_plugins.engine.causes import LASTING, Causes, Replay
 from grad_plugins.engine.core import Clip, Engine
 from grad_plugins.engine.replay import Moment, size_of
 from grad_plugins.guard import GO, Verdict
+from grad_plugins.measure.reading import Reading
 from grad_plugins.measure.sums import NONFINITE
 from grad_plugins.options import KINDS, LOG_DETAILS, MIB, Options, check_choice
 from grad_plugins.views.scalars import Scalars
@@ -66,7 +67,7 @@ class Watcher(Engine):
     def begin_batch(self, batch: Any, index: int, last: bool = False) -> None:
         """Before each training batch's forward pass. ``last`` is for the fit's final one."""
         if not self._open:
-            self._open = True
+            self._open, self.policy.halted = True, False
             self._window.clear()
             self.begin()
         if self._device or self._saver:
@@ -152,10 +153,17 @@ class Watcher(Engine):
         if verdict.skip and self.last is not None:
             self._vetoed = self.last.stepped | (False if self._vetoed is None else self._vetoed)
         if verdict.stop and verdict.skip and not stopped:
-            self._ending = verdict.kind
+            self._ending, self.policy.halted = verdict.kind, True
         return verdict
 
-    def _found(self, verdict: Verdict) -> None:
+    def _take(self, index: int | None) -> Reading:
+        reading = super()._take(index)
+        if not reading.loss_given and reading.total_norm == 0:  # no backward ran, so none was due
+            reading.trainable = reading.stepped = np.zeros_like(reading.stepped)
+            reading.skipped = True
+        return reading
+
+    def _found(self) -> None:
         # Findings wait for the end of the batch, when their causes can be looked for. The unused
         # parameters of a DDP model cannot wait: the next forward pass raises.
         if self.meter.unreduced() is not None:

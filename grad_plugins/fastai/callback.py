@@ -40,7 +40,7 @@ class _Fit:
         self.setup: Setup
         self.loops, self.gate = Shadows(), Shadows()
         self.undecided = self.backward_cancelled = self.enough = False
-        self.trackers = self.scaled = False
+        self.trackers = self.scaled = self.in_epoch = False
 
 
 class GradStatsCallback(Callback):
@@ -90,35 +90,44 @@ class GradStatsCallback(Callback):
 
     def before_fit(self) -> None:
         learn = self.learn
+        if self._fit and self._fit.in_epoch:  # a callback is calling validate or get_preds
+            return
+        self._end(failed=True)
+        if _own_metrics(learn) != list(learn.metrics):  # it was exported during a fit
+            learn.metrics = _own_metrics(learn)
         # validate and get_preds send this event too, holding the Learner's lock.
         if learn.lock.locked() or hasattr(learn, "lr_finder") or not learn.opt:
             return
-        self._end(failed=True)
-        fit = _Fit(learn)
-        self._set(_fit=fit)
+        self._set(_fit=_Fit(learn))
         # fastai has no event for an exception, nor one after every callback has altered the batch.
-        fit.loops.cast(learn, "_do_epoch", self._do_epoch)
-        fit.loops.cast(learn, "_do_one_batch", self._do_one_batch)
+        self._fit.loops.cast(learn, "_with_events", self._with_events)
+        self._fit.loops.cast(learn, "_do_one_batch", self._do_one_batch)
         if self._watcher.log_detail is not None:
-            learn.metrics = [*_own_metrics(learn), _NormColumn(self._mean_norm, _COLUMN)]
+            learn.metrics = [*learn.metrics, _NormColumn(self._mean_norm, _COLUMN)]
 
     def _mean_norm(self) -> float:
         return self._watcher.scalars.epoch_mean()
 
-    def _do_epoch(self) -> None:
+    def _with_events(self, hidden: Any, stage: Any, name: str, *args: Any) -> None:
+        if name != "epoch":
+            return hidden(stage, name, *args)
+        fit = self._fit
+        fit.in_epoch = True
         try:
-            type(self.learn)._do_epoch(self.learn)
+            hidden(stage, name, *args)
         except BaseException as error:
-            if not type(error).__name__.startswith("Cancel"):
+            if not isinstance(error, CancelFitException):
                 self._end(failed=True)
             raise
+        finally:
+            fit.in_epoch = False
 
-    def _do_one_batch(self) -> None:
+    def _do_one_batch(self, hidden: Any) -> None:
         learn = self.learn
         if learn.training and self._watcher.attached:
             last = learn.iter + 1 == learn.n_iter and learn.epoch + 1 == learn.n_epoch
             self._watcher.begin_batch((learn.xb, learn.yb), learn.iter, last)
-        type(learn)._do_one_batch(learn)
+        hidden()
 
     def before_train(self) -> None:
         fit, watcher, learn = self._fit, self._watcher, self.learn
@@ -171,11 +180,11 @@ class GradStatsCallback(Callback):
             # waits for the step itself.
             fit.gate.cast(self.learn.opt, "step", self._step)
 
-    def _step(self, *args: Any, **kwargs: Any) -> None:
+    def _step(self, hidden: Any, *args: Any, **kwargs: Any) -> None:
         self._fit.gate.lift()
         if self._commit().skip:
             raise CancelStepException
-        self.learn.opt.step(*args, **kwargs)
+        hidden(*args, **kwargs)
 
     def _commit(self, dropped: bool = False) -> Verdict:
         fit, watcher = self._fit, self._watcher
@@ -215,6 +224,12 @@ class GradStatsCallback(Callback):
         fit, watcher = self._fit, self._watcher
         if fit is None or not watcher.attached:
             return
+        if watcher.has_loss and watcher.measures and fit.setup.scale()[0] is None:
+            # An accumulation window is still open, and its NaN would reach this epoch's checkpoint.
+            watcher.read()
+            if watcher.read_nonfinite and self._commit().skip:
+                watcher.end_batch()
+                watcher.clear_vetoed()
         for sink in trackers(self.learn) if watcher.logs_layers else ():
             sink.flow(watcher.record)
         if watcher.stop_for_ruined_weights():  # before the epoch's checkpoint

@@ -17,8 +17,9 @@ from fastai.torch_core import find_bs
 from torch import Tensor, nn
 
 from grad_plugins.engine.core import Clip
-from grad_plugins.engine.loop import scale_of
 from grad_plugins.engine.replay import attributes_preserved
+from grad_plugins.measure.inventory import PARALLEL
+from grad_plugins.measure.scaling import scale_of
 from grad_plugins.views import sinks
 
 
@@ -99,8 +100,7 @@ def disarm_saving(learn: Any, ruined: bool) -> None:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's model, which ``distrib_ctx`` and ``parallel_ctx`` wrap anew for each fit."""
-    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    return model.module if isinstance(model, wrappers) else model
+    return model.module if isinstance(model, PARALLEL) else model
 
 
 def enclosing_fine_tune() -> FrameType | None:

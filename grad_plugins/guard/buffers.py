@@ -18,6 +18,10 @@ from grad_plugins.options import MIB
 MAX_BYTES = 16 * MIB
 
 
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
 def _refill(sources: list[Tensor], whole: Tensor) -> Callable[[], object]:
     """A call that concatenates ``sources`` into ``whole`` again, while they stay where they are."""
     if not (whole.is_cpu and sources[0].is_contiguous()):
@@ -43,6 +47,7 @@ class Buffers:
         self._homes: list[Any] = []
         self._keys: list[str] = []
         self._buffers: list[Tensor] = []
+        self._unset: list[tuple[Any, str]] = []
         self.left_out: list[str] = []
         self._settled = (
             True  # false while a buffer has no plain memory whose address can be checked
@@ -50,6 +55,8 @@ class Buffers:
         room = MAX_BYTES
         for path, module in self._holders:
             for key, buffer in module._buffers.items():
+                if buffer is None:
+                    self._unset.append((module._buffers, key))
                 # Masks are constants, and often the largest buffers.
                 if buffer is None or buffer.dtype == torch.bool or buffer.layout != torch.strided:
                     continue
@@ -85,6 +92,8 @@ class Buffers:
 
     def _in_place(self) -> bool:
         try:
+            if any(home[key] is not None for home, key in self._unset):
+                return False
             buffers = map(getitem, self._homes, self._keys)
             return self._settled and list(map(Tensor.data_ptr, buffers)) == self._addresses
         except (KeyError, TypeError):  # a buffer was deleted, or set to None
@@ -99,9 +108,18 @@ class Buffers:
 
     @torch.no_grad()
     def restore(self) -> None:
+        for home, key in self._unset:
+            if home.get(key) is not None and not local(home[key]).isfinite().all():
+                home[key] = None
         for index, copy in self._copies.items():
             buffer, part = self._buffers[index], self._parts[index]
-            self._homes[index][self._keys[index]] = buffer
+            home, key = self._homes[index], self._keys[index]
+            if (now := local(home.get(key))) is not None and _form(now) != _form(copy):
+                # The model was moved or cast, or a cache has grown and other state expects that.
+                if not now.isfinite().all():
+                    home[key] = copy.to(now, copy=True)
+                continue
+            home[key] = buffer
             if local(buffer) is buffer:
                 buffer.data = part
             # Through .data, so that a graph which another optimizer still needs stays valid.

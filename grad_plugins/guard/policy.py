@@ -39,13 +39,19 @@ class Policy:
         self.applied = 0
         self.skips: dict[int, int] = {}  # in a row, by stream
         self.stop_reason: str | None = None
+        self.halted = False  # a veto has ended the run, and other optimizers have yet to step
         self.watches_every_step = bool({"nonfinite", "spike"} & (self.stop_on | self.skip_on))
 
     def restart(self) -> None:
         """Begin a fit. One that follows a stop has its own count of steps."""
         if self.stop_reason:
             self.applied = 0
-        self.skips, self.stop_reason = {}, None
+        self.skips, self.stop_reason, self.halted = {}, None, False
+
+    @property
+    def over(self) -> bool:
+        """Whether no update may be applied, although the framework has not stopped yet."""
+        return self.halted or (self._most_steps is not None and self.applied >= self._most_steps)
 
     def judge(self, stream: int, event: str | None, lasting: Collection[str]) -> Verdict:
         """Decide on a step from what happened in it and the lasting problems seen at it."""
@@ -66,7 +72,7 @@ class Policy:
         self.skips[stream] = 0
         if not self.stop_reason and (kinds := self.stop_on.intersection(lasting)):
             return Verdict(True, True, min(kinds))
-        return GO
+        return Verdict(True, True) if self.over else GO
 
     def count(self) -> Verdict:
         """Count an update that is applied."""

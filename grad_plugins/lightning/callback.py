@@ -1,5 +1,6 @@
 """Hook timing and Trainer signals."""
 
+import sys
 from functools import partial
 from typing import Any, Literal
 
@@ -7,17 +8,19 @@ import torch
 from torch import Tensor
 
 from grad_plugins.engine import Watcher
-from grad_plugins.engine.loop import scale_of
+from grad_plugins.engine.core import Clip
 from grad_plugins.engine.shadow import Shadows
 from grad_plugins.guard import NonFiniteWeightsError
 from grad_plugins.lightning import logs, steps
 from grad_plugins.lightning.base import Callback
 from grad_plugins.lightning.handover import Handover
+from grad_plugins.measure.scaling import scale_of
 from grad_plugins.measure.shards import refuse_deepspeed
 from grad_plugins.options import Options, check_names
 from grad_plugins.record import Record
 from grad_plugins.views.scalars import NORM
 
+_KEY = "GradStatsCallback"
 _BYPASSED = "the optimizer's step does not go through Lightning (use self.optimizers())"
 _INNER = "the optimizer had already moved the weights within this step, as LBFGS does"
 
@@ -41,7 +44,7 @@ class GradStatsCallback(Callback):
         settings = Options(**options)  # in this form, LightningCLI finds the fields and their types
         self._watcher = Watcher(settings, log_detail, explain)
         self._handover = Handover()
-        self._gate = Shadows()
+        self._gate, self._for_the_fit = Shadows(), Shadows()
         self._hooks: list[Any] = []
         self._monitored: dict[str, Tensor] = {}
         self._fitting = False
@@ -58,7 +61,7 @@ class GradStatsCallback(Callback):
         options, defaults = self._watcher.options, Options()
         chosen = {name: getattr(options, name) for name in ("include", "exclude", "every_n_steps")}
         own = {name: value for name, value in chosen.items() if value != getattr(defaults, name)}
-        return f"GradStatsCallback{own or ''}"
+        return f"{_KEY}{own or ''}"
 
     def _collect(self) -> None:
         if not self._watcher.attached:
@@ -68,9 +71,10 @@ class GradStatsCallback(Callback):
         self._collect()
         # Lightning gives every callback the module's log methods, which would drag the model along.
         own = {name: value for name, value in vars(self).items() if name not in ("log", "log_dict")}
-        return {**own, "_gate": Shadows(), "_hooks": [], "_monitored": {}}
+        return {**own, "_optimizers": [], "_hooks": [], "_monitored": {}}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._for_the_fit.lift()
         self._fitting = stage == "fit"
         if self._fitting:
             refuse_deepspeed(trainer.strategy)
@@ -78,26 +82,41 @@ class GradStatsCallback(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not on_fit_start: the optimizers, FSDP's wrapping and a resumed state all come later.
-        replay = steps.replayer(trainer, pl_module)
-        self._watcher.start(trainer.model, trainer.optimizers, pl_module, replay)
         self._automatic = pl_module.automatic_optimization
         clipping = type(pl_module).configure_gradient_clipping
         self._own_clipping = not clipping.__qualname__.startswith("LightningModule.")
         self._committed = -1  # the global step of the last commit
         self._stepped = self._vetoed = self._read = False
+        self._clip: Clip | None = None
+        self._monitored = trainer.callback_metrics
+        self._optimizers = list(trainer.optimizers)
+        replay = steps.replayer(trainer, pl_module)
+        self._watcher.start(trainer.model, self._optimizers, pl_module, replay)
+        self._follow(trainer)
+        # on_save_checkpoint is not called for a checkpoint of the weights alone.
+        self._for_the_fit.cast(trainer, "save_checkpoint", self._save_checkpoint)
+        if self._own_clipping or not self._automatic:
+            self._for_the_fit.cast(trainer.precision_plugin, "clip_gradients", self._clip_gradients)
+
+    def _follow(self, trainer: Any) -> None:
+        """Take up the Trainer's optimizers, which a user may replace during the fit."""
+        self._unhook()
+        self._optimizers[:] = trainer.optimizers
         self._hooks = [
             optimizer.register_step_post_hook(partial(self._after_step, trainer, index))
             for index, optimizer in enumerate(() if self._automatic else trainer.optimizers)
         ]
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._monitored = trainer.callback_metrics
-        self._last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        last = self._last_epoch and trainer.is_last_batch
+        if self._optimizers != trainer.optimizers:
+            self._follow(trainer)
+        last = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
         last = last or (trainer.max_steps > 0 and trainer.global_step + 1 >= trainer.max_steps)
         self._closes = not self._automatic or not trainer.fit_loop._should_accumulate()
         self._watcher.begin_batch(batch, batch_idx, last and self._closes)
@@ -117,43 +136,65 @@ class GradStatsCallback(Callback):
         if self._closes:
             self._read = True
             watcher.read(scale)
-            if watcher.log_detail == "histograms" and logs.is_due(trainer):
+            gap = 1 if watcher.policy.watches_every_step else watcher.options.every_n_steps
+            if watcher.log_detail == "histograms" and logs.is_due(trainer, gap):
                 watcher.take_histograms(scale)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        optimizer = getattr(optimizer, "_optimizer", optimizer)
-        index = next((i for i, o in enumerate(trainer.optimizers) if o is optimizer), None)
-        dropped = False
-        if not self._read or not self._watcher.has_read(index):
+        watcher, optimizer = self._watcher, getattr(optimizer, "_optimizer", optimizer)
+        index = next((i for i, known in enumerate(self._optimizers) if known is optimizer), None)
+        scaler = steps.scaler_of(trainer)
+        scaled, dropped = scaler is not None and scaler.is_enabled(), False
+        if not self._read or not watcher.has_read(index):
             # A None loss ran no backward. Earlier batches of the window are still applied, unless
             # there is a scaler, which then neither unscales nor steps.
-            scale = scale_of(steps.scaler_of(trainer))
-            dropped = self._automatic and (scale is not None or not self._watcher.has_loss)
-            self._watcher.read(scale if dropped else None)
+            dropped = self._automatic and scaled
+            watcher.read(scale_of(scaler) if dropped else None)
+        elif scaled and not steps.is_fused(optimizer):
+            watcher.meter.scaler_checked()
         # The user's own hooks come after this one, and may yet repair the gradients. So the
         # decision waits for the last call before the step.
         name = "configure_gradient_clipping" if self._automatic else "on_before_optimizer_step"
-        decide = partial(self._decide, trainer, index, dropped, getattr(pl_module, name))
-        self._gate.cast(pl_module, name, decide)
+        self._gate.cast(pl_module, name, partial(self._decide, trainer, index, scaled, dropped))
+
+    def _clip_gradients(
+        self,
+        hidden: Any,
+        optimizer: Any,
+        clip_val: float = 0,
+        gradient_clip_algorithm: Any = "norm",
+    ) -> None:
+        self._clip = steps.clip_of(clip_val, gradient_clip_algorithm)
+        hidden(optimizer, clip_val, gradient_clip_algorithm)
 
     def _decide(
-        self, trainer: Any, index: int | None, dropped: bool, hook: Any, optimizer: Any, **clip: Any
+        self,
+        trainer: Any,
+        index: int | None,
+        scaled: bool,
+        dropped: bool,
+        hook: Any,
+        optimizer: Any,
+        **clipping: Any,
     ) -> None:
         self._gate.lift()
         users_own = self._own_clipping or not self._automatic
         if users_own:
-            hook(optimizer, **clip)
-        if trainer.global_step == self._committed:
+            hook(optimizer, **clipping)
+        else:
+            self._clip = steps.clip_of(trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+        clip, self._clip, step = self._clip, None, trainer.global_step
+        if step == self._committed:
             verdict = self._watcher.recheck(index, _INNER)
         else:
-            verdict = self._watcher.commit(index, clip=steps.clip_of(trainer), dropped=dropped)
-        self._committed, self._stepped = trainer.global_step, True
+            verdict = self._watcher.commit(index, clip=clip, dropped=dropped)
+        self._committed, self._stepped = step, True
         self._read &= not self._automatic
         if verdict.skip:
             self._vetoed = True
-            steps.veto(optimizer, scale_of(steps.scaler_of(trainer)) is not None)
+            steps.veto(optimizer, scaled)
         elif not users_own:  # clipping by value fails when every gradient is None
-            hook(optimizer, **clip)
+            hook(optimizer, **clipping)
         if verdict.stop:
             trainer.should_stop = True
 
@@ -175,7 +216,9 @@ class GradStatsCallback(Callback):
             self._vetoed = False
             watcher.clear_vetoed()
         if watcher.log_detail is not None and self._closes:
-            self._monitored[NORM] = torch.scalar_tensor(watcher.scalars.norm, dtype=torch.float64)
+            # Until a step is finite there is no norm, and EarlyStopping would stop at a NaN.
+            norm = min(sys.float_info.max, watcher.scalars.norm)
+            self._monitored[NORM] = torch.scalar_tensor(norm, dtype=torch.float64)
             if logs.is_due(trainer):
                 logs.log_step(trainer, watcher)
         if trainer.should_stop and trainer.checkpoint_callbacks and watcher.policy.stop_reason:
@@ -188,27 +231,42 @@ class GradStatsCallback(Callback):
                 "these weights could replace a good one."
             )
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._watcher.attached:
-            self._refuse_ruined()
+    def _save_checkpoint(self, hidden: Any, *args: Any, **kwargs: Any) -> None:
+        self._refuse_ruined()
+        hidden(*args, **kwargs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         logs.log_epoch(trainer, self._watcher)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.checkpoint_callbacks:  # they may save once more after this hook
+            self._refuse_ruined()
         self._finish(trainer, failed=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        watcher, ruined = self._watcher, isinstance(exception, NonFiniteWeightsError)
+        if watcher.attached and not watcher.meter.ranks.sharded:  # other ranks may not be here
+            ruined = watcher.stop_for_ruined_weights()
         self._finish(trainer, failed=True)
+        for saver in trainer.checkpoint_callbacks if ruined else ():
+            if hasattr(saver, "save_on_exception"):
+                self._for_the_fit.cast(saver, "on_exception", lambda *_: None)
 
     def _finish(self, trainer: Any, failed: bool) -> None:
         self._gate.lift()
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._for_the_fit.lift()
+        self._unhook()
+        self._optimizers = []
         if self._watcher.attached:
             self._watcher.finish(failed)
             if trainer.is_global_zero:
                 self._handover.send(self._watcher)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint.get("callbacks", {})
+        ours = [key for key in states if str(key).startswith(_KEY)]
+        if len(ours) == 1 and ours != [self.state_key]:  # resumed with other options
+            self.load_state_dict(states[ours[0]])
 
     def state_dict(self) -> dict[str, Any]:
         self._collect()

@@ -13,9 +13,10 @@ def _step(trainer: Any) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
-def is_due(trainer: Any) -> bool:
+def is_due(trainer: Any, within: int = 1) -> bool:
+    """Whether one of the next ``within`` steps, counting this one, is a logging step."""
     every = trainer.log_every_n_steps
-    due = every and ((_step(trainer) + 1) % every == 0 or trainer.should_stop)
+    due = every and (-(_step(trainer) + 1) % every < within or trainer.should_stop)
     return bool(due and trainer.loggers)
 
 

@@ -17,19 +17,19 @@ def scaler_of(trainer: Any) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def clip_of(trainer: Any) -> Clip | None:
-    if not trainer.gradient_clip_val:
-        return None
-    return (
-        "value" if trainer.gradient_clip_algorithm == "value" else "norm",
-        trainer.gradient_clip_val,
-    )
+def clip_of(limit: float | None, algorithm: str | None) -> Clip | None:
+    return ("value" if algorithm == "value" else "norm", limit) if limit else None
+
+
+def is_fused(optimizer: Any) -> bool:
+    """Whether a scaler leaves the unscaling, and so its check for overflows, to the step itself."""
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def veto(optimizer: Any, scaled: bool) -> None:
     """Make the coming step do nothing. Zeros would not: momentum and decay still act on them."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    if scaled and getattr(optimizer, "_step_supports_amp_scaling", False):
+    if scaled and is_fused(optimizer):
         # The scaler has yet to check a fused optimizer's gradients, and fails if it finds none.
         for parameter in parameters:
             if parameter.grad is not None:

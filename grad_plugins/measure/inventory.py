@@ -15,7 +15,8 @@ from grad_plugins.measure.reading import Layout, Ownership
 from grad_plugins.options import Options, as_tuple, near
 from grad_plugins.record.names import matches, module_of, role_of
 
-_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+MODULE_OWN = frozenset(vars(nn.Module()))  # attributes that every module has
 _NORMALIZER = re.compile(r"Norm(?![a-z])|Normalization")
 
 
@@ -31,7 +32,7 @@ def walk(module: nn.Module, path: str = "", seen: set[int] | None = None) -> Ite
     for name, child in module._modules.items():
         if child is not None and id(child) not in seen:
             yield from walk(
-                child, path if isinstance(module, _PARALLEL) else join(path, clean(name)), seen
+                child, path if isinstance(module, PARALLEL) else join(path, clean(name)), seen
             )
 
 

@@ -1,6 +1,7 @@
 """Everything that is measured for one model, from backward to the optimizer step."""
 
 import math
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Sequence
@@ -38,6 +39,8 @@ class Snapshot:
     scale: float | None
     kept: dict[str, np.ndarray] = field(default_factory=dict)
     spent: set[int | None] = field(default_factory=set)  # optimizers that have stepped on it
+    sources: list[Any] = field(default_factory=list)  # weak references to the gradients
+    at_check: np.ndarray | None = None  # non-finite counts when a scaler made its own check
 
 
 def _rate(group: dict[str, Any]) -> float:
@@ -116,8 +119,10 @@ class Meter:
             if present[column]:
                 name = self.inventory.layout.names[column]
                 snapshot.kept[name] = copy_of(gradients[column], scale or 1)
-        if self.snapshot and len(self.optimizers) > 1:
-            self._carry_over(self.snapshot, snapshot)
+        if len(self.optimizers) > 1:
+            snapshot.sources = [None if t.grad is None else weakref.ref(t.grad) for t in tensors]
+            if self.snapshot:
+                self._carry_over(self.snapshot, snapshot)
         if self.units.alive:
             self.units.look(tensors)
         self.snapshot = snapshot
@@ -142,7 +147,26 @@ class Meter:
 
     def has_read(self, index: int | None) -> bool:
         """Whether there is a read that this optimizer has not stepped on yet."""
-        return self.snapshot is not None and not {index, None} & self.snapshot.spent
+        snapshot = self.snapshot
+        if snapshot is None or {index, None} & snapshot.spent:
+            return False
+        if index is None or not snapshot.spent or not snapshot.sources:
+            return True
+        # Since another optimizer stepped, a backward pass may have run that we were not told of.
+        tensors, sources = self.inventory.tensors, snapshot.sources
+        pairs = (
+            (tensors[c].grad, sources[c])
+            for c in np.flatnonzero(self.inventory.ownership.owned[index])
+        )
+        return all(now is None or (then is not None and then() is now) for now, then in pairs)
+
+    def _nonfinite_now(self) -> np.ndarray:
+        return self._reader(self._gradients())[0][:, NONFINITE]
+
+    def scaler_checked(self) -> None:
+        """A scaler has just looked for overflows, so no repair from here on will save the step."""
+        if self.snapshot is not None and np.count_nonzero(self.snapshot.table[:, NONFINITE]):
+            self.snapshot.at_check = self._nonfinite_now()
 
     def _masks_for(self, wanted: np.ndarray, index: int | None) -> tuple:
         key = wanted.tobytes(), index
@@ -253,7 +277,10 @@ class Meter:
 
     def repaired(self, reading: Reading) -> bool:
         """Whether the gradients of a non-finite reading have since been made finite or cleared."""
-        left = self._reader(self._gradients())[0][reading.stepped, NONFINITE].sum(keepdims=True)
+        counts = self.snapshot.at_check if self.snapshot else None
+        left = (self._nonfinite_now() if counts is None else counts)[reading.stepped].sum(
+            keepdims=True
+        )
         together = self.ranks.size > 1 and self.unreduced() is None
         return reading.scale != 0 and not (self.ranks.total(left) if together else left)[0]
 

@@ -1,5 +1,6 @@
 """What measuring hands to the rest of the package. Plain arrays, with one entry per parameter."""
 
+import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -68,6 +69,10 @@ class Reading:
     probed_step: int = -1  # the step whose update ``probes`` describes
     skipped: bool = False
     clipped: bool = False
+
+    @property
+    def bad_loss(self) -> bool:
+        return self.loss_given and not math.isfinite(self.loss)
 
 
 @dataclass

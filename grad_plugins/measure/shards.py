@@ -40,6 +40,18 @@ def refuse_deepspeed(*things: object) -> None:
         raise _refusal("DeepSpeed keeps, unscales and clips them inside its own engine")
 
 
+def _awaited(wrapper: Any) -> list[Tensor]:
+    """The parameters without whose gradient a DDP wrapper averages nothing, and then fails."""
+    if wrapper.find_unused_parameters or wrapper.static_graph:
+        return []
+    named = wrapper.module.named_parameters()
+    tensors = [t for n, t in named if t.requires_grad and n not in wrapper.parameters_to_ignore]
+    # It waits for those that were trainable when it was made. If that has changed, we cannot tell.
+    return (
+        tensors if len(tensors) == wrapper._get_ddp_logging_data()["num_parameter_tensors"] else []
+    )
+
+
 class Ranks:
     """How the parameters are spread over processes, and the collectives that join their numbers.
 
@@ -72,14 +84,7 @@ class Ranks:
         self._counts = np.array([self._is_first(t, flat) for t in inventory.tensors], bool)
         self._flat = flat is not None
         self._device = next((local(t).device for t in inventory.tensors), torch.device("cpu"))
-        # Such a wrapper reduces nothing, and fails at the next step, if a parameter goes unused.
-        strict = {
-            id(tensor)
-            for wrapper in ddp
-            if not (wrapper.find_unused_parameters or wrapper.static_graph)
-            for name, tensor in wrapper.module.named_parameters()
-            if name not in wrapper.parameters_to_ignore
-        }
+        strict = {id(tensor) for wrapper in ddp for tensor in _awaited(wrapper)}
         self.required = np.array([id(tensor) in strict for tensor in inventory.tensors], bool)
         self.strict = bool(strict)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grad_plugins.measure.inventory import Inventory, join
+from grad_plugins.measure.inventory import MODULE_OWN, Inventory, join
 
-_BUILT_IN = frozenset(vars(nn.Module())) - {"_buffers"}
+_BUILT_IN = MODULE_OWN - {"_buffers"}
 _HOLDERS = (Tensor, nn.Module, list, tuple, dict)
 _MOST_ITEMS = 1000  # a longer container holds data, not layers
 

@@ -137,7 +137,7 @@ def test_a_stop_leaves_everything_as_before_the_bad_step(extra, capsys):
     assert learn.grad_stats.record.findings[0].cause.op == "input"
     assert (
         "step" not in vars(learn.opt)
-        and not {"_do_epoch", "_do_one_batch"} & vars(learn).keys()
+        and not {"_with_events", "_do_one_batch"} & vars(learn).keys()
         and not learn.metrics
     )
 
@@ -268,3 +268,46 @@ def test_a_users_own_accumulation_gives_one_row_for_each_step():
     learn.fit(1)
     assert len(learn.grad_stats.record.steps) == 3
     assert_row(learn.grad_stats.record, 0, expected)
+
+
+@pytest.mark.parametrize("event", ["after_epoch", "before_fit"])
+def test_an_exception_in_another_callback_ends_our_fit(event):
+    def fail(self):
+        raise RuntimeError("broken")
+
+    learn = learner(batches(5))
+    with pytest.raises(RuntimeError, match="broken"):
+        learn.fit(2, cbs=type("Fail", (Callback,), {"order": 70, event: fail})())
+    rows = len(learn.grad_stats.record.steps)
+    assert len(learn.validate()) == 1
+    learn.lr_find(show_plot=False, num_it=30)
+    assert len(learn.grad_stats.record.steps) == rows
+
+
+def test_nan_in_a_window_that_the_fit_leaves_open():
+    learn = learner(batches(7, nan_at=[6]), Net(norm=True), [GradientAccumulation(48)])
+    learn.fit(1)
+    assert learn.grad_stats.record.findings[0].kind == "nonfinite"
+    assert all(value.isfinite().all() for value in learn.model.state_dict().values())
+    assert all(p.grad is None for p in learn.model.parameters())
+
+
+def test_two_callbacks_for_one_fit():
+    first, second = GradStatsCallback(), GradStatsCallback(include="*.bias")
+    learn = learner(batches(5), watched=False)
+    learn.fit(1, cbs=[first, second])
+    learn.fit(1)
+    np.testing.assert_array_equal(first.record["norm"][:, 1::2], second.record["norm"])
+    assert "_with_events" not in vars(learn)
+
+
+def test_an_export_during_a_fit_loads_clean(tmp_path):
+    class Export(Callback):
+        def after_epoch(self):
+            self.learn.remove_cb(self).export()
+
+    learn = learner(batches(5), cbs=[Export()], path=tmp_path)
+    learn.fit(2)
+    loaded = load_learner(tmp_path / "export.pkl")
+    loaded.dls = learn.dls
+    assert len(loaded.validate()) == 1 and len(learn.grad_stats.record.steps) == 10

@@ -1,5 +1,6 @@
 """Vetoes, stops and checkpoints in a real Trainer."""
 
+import inspect
 import warnings
 
 import lightning as L
@@ -208,3 +209,73 @@ def test_nan_in_a_later_lbfgs_evaluation_says_that_no_veto_was_possible():
     record = in_lightning(module, batches(5))
     assert len(record.steps) == 1 and "could not be vetoed" in record.stop_reason
     assert all(p.isfinite().all() for p in module.parameters())
+
+
+@pytest.mark.parametrize("setting", ["save_weights_only", "save_on_exception"])
+def test_no_kind_of_checkpoint_saves_ruined_weights(setting, tmp_path):
+    if setting not in inspect.signature(ModelCheckpoint).parameters:
+        pytest.skip(f"this Lightning has no {setting}")
+    saver = ModelCheckpoint(tmp_path, save_last=True, **{setting: True})
+    with pytest.raises(NonFiniteWeightsError):
+        in_lightning(Module(Net(), Ruinous), batches(4), saver, max_epochs=5)
+    states = [torch.load(path)["state_dict"] for path in tmp_path.glob("*.ckpt")]
+    assert len(states) == 2 and all(v.isfinite().all() for s in states for v in s.values())
+
+
+def test_an_optimizer_that_is_replaced_mid_fit_is_guarded():
+    class Swapping(Module):
+        def configure_optimizers(self):
+            return adamw((self.net if self.global_step else self.net.classifier).parameters())
+
+        def on_train_batch_start(self, batch, index):
+            if index == 3:
+                self.net.requires_grad_(True)
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    module = Swapping(Net("sqrt"))
+    module.net.encoder.requires_grad_(False)
+    record = in_lightning(module, batches(9, seven_at=[6]))
+    assert record.total_norm[4] == pytest.approx((record["norm"][4] ** 2).sum() ** 0.5)
+    assert record.stop_reason and all(p.isfinite().all() for p in module.parameters())
+
+
+def test_a_repair_after_the_scalers_check_hides_no_dropped_step():
+    class TooLate(Module):
+        def on_before_optimizer_step(self, optimizer):
+            for p in self.parameters():
+                p.grad.nan_to_num_()
+
+    record = in_lightning(
+        TooLate(), batches(40, nan_at=range(3, 40)), **with_scaler(init_scale=8.0)
+    )
+    assert record.skipped[3:].all() and record.stop_reason
+
+
+class TwoOptimizers(Manual):
+    """The second backward pass does not go through Lightning."""
+
+    def configure_optimizers(self):
+        return [adamw(part.parameters()) for part in (self.net.classifier, self.net.encoder)]
+
+    def training_step(self, batch, index):
+        for optimizer, backward in zip(
+            self.optimizers(), (self.manual_backward, torch.Tensor.backward), strict=True
+        ):
+            self.zero_grad()
+            factor = 1 if backward == self.manual_backward or index != 3 else torch.nan
+            backward(factor * Module.training_step(self, batch, index))
+            self.clip_gradients(optimizer, 1e-3, "norm")
+            optimizer.step()
+
+
+def test_a_backward_pass_that_bypasses_lightning_is_still_guarded():
+    module = TwoOptimizers()
+    record = in_lightning(module, batches(9))
+    assert record.steps[record.skipped].tolist() == [7] and record.clipped[:7:2].all()
+    assert all(p.isfinite().all() for p in module.parameters())
+
+
+def test_no_update_is_applied_past_stop_after_steps():
+    for module, settings in ((TwoOptimizers(), {}), (Module(), {"min_epochs": 2, "max_epochs": 2})):
+        record = in_lightning(module, batches(5), options={"stop_after_steps": 3}, **settings)
+        assert (~record.skipped).sum() == 3 and record.skipped[3] and not record.findings

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from runs import Module, Net, batches, loader, trainer
 from torch import nn
 
@@ -79,3 +79,11 @@ def test_the_committed_version_1_state_opens_and_a_newer_one_is_refused():
     assert watch.record.steps[-1] == 79 and len(watch.record.findings) == 1
     with pytest.raises(ValueError, match="Upgrade"):
         GradStatsCallback().load_state_dict({**state, "version": 2})
+
+
+def test_resuming_in_mid_epoch_with_other_options_and_a_monitor(tmp_path):
+    saver = ModelCheckpoint(tmp_path, every_n_train_steps=7, save_top_k=-1)
+    trainer(GradStatsCallback(), saver).fit(Module(), loader(batches(10)))
+    watch, stopper = GradStatsCallback(every_n_steps=2), EarlyStopping("grad/norm")
+    trainer(watch, stopper).fit(Module(), loader(batches(10)), ckpt_path=saver.best_model_path)
+    assert watch.record.steps.tolist() == [0, 1, 2, 3, 4, 5, 6, 8]

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from runs import Net, batches, in_loop, sgd
+from runs import FSDP2_ON_CPU, Net, batches, in_loop, sgd
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
@@ -52,6 +52,8 @@ LAYOUTS = {
     "fsdp2 hybrid": lambda net: fsdp.fully_shard(net, mesh=grid()),
     "tensor parallel": tensor_parallel,
 }
+if not FSDP2_ON_CPU:
+    del LAYOUTS["fsdp2"], LAYOUTS["fsdp2 hybrid"]
 
 
 def check(layout, rank):

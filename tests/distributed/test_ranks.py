@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import Net
+from runs import FSDP2_ON_CPU, Net
 
 from grad_plugins import GradStats
 
@@ -32,7 +32,7 @@ def run(*command):
 
 
 def test_plain_loops_on_four_ranks():
-    assert run(HERE / "loops.py").count("stopping") == 7  # once for each layout, from rank 0
+    assert run(HERE / "loops.py").count("stopping") == 5 + 2 * FSDP2_ON_CPU  # rank 0 only
 
 
 def test_lightning_with_spawn_and_fork():

@@ -10,7 +10,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from runs import Module, Net, batches, in_lightning
+from runs import FSDP2_ON_CPU, Module, Net, batches, in_lightning
 from torch.distributed.fsdp import fully_shard
 
 from grad_plugins import Record
@@ -49,7 +49,8 @@ def main(folder):
     net, data = Net(), batches(26, nan_at=[24])  # the NaN is in rank 0's half only
     alone = in_lightning(Halves(copy.deepcopy(net)), data, accumulate_grad_batches=2)
     sharded = ForkedModelParallel(data_parallel_size=2, tensor_parallel_size=1)
-    for kind, strategy in ((Halves, "ddp_fork"), (Halves, "ddp_spawn"), (Sharded, sharded)):
+    setups = [(Halves, "ddp_fork"), (Halves, "ddp_spawn")] + [(Sharded, sharded)] * FSDP2_ON_CPU
+    for kind, strategy in setups:
         out = Path(tempfile.mkdtemp(dir=folder))
         module, options = kind(copy.deepcopy(net)), {"save_dir": out}
         record = on_two(module, data, strategy, accumulate_grad_batches=2, options=options)

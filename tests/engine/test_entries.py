@@ -117,3 +117,16 @@ def test_the_metric_unscales_and_leaves_out_overflows():
     assert metric.compute() == 2
     with pytest.raises(ValueError, match="'norm', 'mean'"):
         GradStatsMetric("l2")
+
+
+def test_the_metric_after_unscaling_and_after_zeroing_in_place():
+    net, metric, scaler = Net(), GradStatsMetric(), torch.amp.GradScaler("cpu")
+    optimizer = sgd(net.parameters())
+    scaler.scale(net(torch.randn(4, 8)).sum()).backward()
+    before = metric(net, scaler)
+    scaler.unscale_(optimizer)
+    metric.update(net, scaler)
+    optimizer.zero_grad(set_to_none=False)
+    with pytest.warns(GradientWarning, match="after zero_grad"):
+        metric.update(net)
+    assert metric.compute().item() == pytest.approx(before.item())

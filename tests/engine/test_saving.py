@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import Module, Net, batches, in_lightning, in_loop
+from runs import Module, Net, assert_same, batches, in_lightning, in_loop
 from torch import nn
 
-from grad_plugins import GradientWarning, Record
+from grad_plugins import GradientWarning, GradStats, Record
 from grad_plugins.guard import buffers
 
 
@@ -94,3 +94,23 @@ def test_a_buffer_that_is_replaced_on_each_step_is_put_back():
     net = Averaging(8, 3)
     net.register_buffer("average", torch.tensor(0.0))
     assert in_loop(net, batches(5, nan_at=[3])).stop_reason and net.average.isfinite()
+
+
+def test_buffers_that_appear_grow_or_are_cast():
+    class Caching(nn.Linear):
+        def forward(self, x):
+            self.table = torch.zeros(len(self.table) + 1)
+            self.level = x.mean() if self.level is None else self.level + x.mean()
+            return super().forward(x)
+
+    net = Caching(8, 3)
+    net.register_buffer("table", torch.zeros(0))
+    net.register_buffer("level", None)
+    record = in_loop(net, batches(6, nan_at=[0, 3]), skip_on="nonfinite")
+    assert record.skipped.sum() == 2 and len(net.table) == 6 and net.level.isfinite()
+
+    net = Net(norm=True)
+    stats = GradStats(net)
+    net.double()(torch.full((4, 8), torch.nan).double()).sum().backward()
+    assert stats.observe().skip
+    assert_same(net.encoder[1].running_var, torch.ones(16).double())
