@@ -36,7 +36,8 @@ def _pull(e: Evidence) -> np.ndarray:
 
 
 def _loud(e: Evidence, layers: np.ndarray, share: np.ndarray) -> np.ndarray:
-    factor = e.thresholds.exploding_factor
+    # A pretrained network on unfamiliar data can reach a few hundred and still learn.
+    factor = 10 * e.thresholds.exploding_factor
     loud = layers & e.stepped & (_pull(e)[-3:] > factor).all(0)
     if loud.any() and np.fmin.reduce(share[-1, layers]) < 1 / factor:
         return e.layers_of(loud) & e.watched & e.stepped

@@ -108,7 +108,7 @@ class Evidence:
         for key in _START.keys() - {"first_rms", "first_zeros"}:
             getattr(self, key)[:] = _START[key]
         self.levels[:] = np.nan
-        self.loss, self.pace = LossTrend(), Pace()
+        self.loss, self.pace = self.loss.sequel(), Pace()
 
     @np.errstate(all="ignore")
     def absorb(self, readings: list[Reading]) -> None:

@@ -18,10 +18,21 @@ class LossTrend:
     first: list[float] = field(default_factory=list)
     recent: list[float] = field(default_factory=list)
     best: float = math.inf
+    earlier: list[float] = field(default_factory=list)  # the last fit's first losses, and its end
+
+    def sequel(self) -> "LossTrend":
+        """The trend for the next fit."""
+        return LossTrend(earlier=[*self.first, self.now] if len(self.first) == _FIRST else [])
 
     def extend(self, losses: list[float]) -> None:
         finite = list(filter(math.isfinite, losses))
         self.first += finite[: _FIRST - len(self.first)]
+        if self.earlier and len(self.first) == _FIRST:
+            *start, end = self.earlier
+            # A fit that begins about where the last one ended goes on from that one's progress.
+            if abs(self.first[0] - end) < 2 * abs(end) and sum(self.first) < sum(start):
+                self.first = start
+            self.earlier = []
         self.recent = (self.recent + finite)[-_RECENT:]
         if len(self.recent) == _RECENT:
             self.best = min(self.best, self.now)

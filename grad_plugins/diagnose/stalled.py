@@ -48,7 +48,8 @@ def _idle(e: Evidence) -> bool:
         # A schedule may end near zero. It may not spend most of the run there, with the loss high.
         stuck = (idle > 0.35 * run and e.gain < 0.25) or (idle > 0.7 * run and e.gain < 0.75)
     else:
-        stuck = e.flat and idle > 0.75 * run
+        motionless = idle == run and pace.fastest < e.thresholds.stalled_ratio
+        stuck = (e.flat and idle > 0.75 * run) or motionless
     if not stuck:
         e.note(
             "settled",

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 from grad_plugins.record.findings import Cause
@@ -65,15 +66,15 @@ class Gains:
         name = max(live, key=lambda name: sign * self.norms[name])
         everything = max(self.norms[name] for name in live) >= _SOUND * max(self.norms.values())
         steps = self._path(name, self._sound if shrinking and not everything else set())
-        kinds = defaultdict(list)
-        for op, step in steps.items():
+        net, kinds = _net_of_norms(steps), defaultdict(list)
+        for op, step in net.items():
             if op.base not in known.REGROUPING and op.site.lines:
                 kinds[op.base].append((sign * step, op))
         group = max(kinds.values(), key=lambda group: sum(s for s, _ in group), default=[])
         if sum(step for step, _ in group) < _NOTABLE:
             return None
         op = max(group, key=lambda pair: pair[0])[1]
-        gain, together = math.exp(steps[op]), math.exp(sum(steps[op] for _, op in group))
+        gain, together = math.exp(net[op]), math.exp(sum(net[op] for _, op in group))
         text = f"The gradient {'shrinks' if shrinking else 'grows'} most here, by a factor of "
         text += f"{gain**sign:.3g}"
         if len(group) > 1 and together**sign > gain**sign:
@@ -105,6 +106,16 @@ class Gains:
                 steps[canceller(node.arrivals)] += remainder
             node = sender
         return steps
+
+
+def _net_of_norms(steps: dict[Op, float]) -> dict[Op, float]:
+    """Leave out the part of a layer's gain that the normalisation after it takes back."""
+    net = dict(steps)
+    for layer, norm in pairwise(list(steps)[1:]):
+        if layer.base in known.PRODUCTS and norm.base in known.NORMS and net[layer] * net[norm] < 0:
+            shared = math.copysign(min(abs(net[layer]), abs(net[norm])), net[layer])
+            net[layer], net[norm] = net[layer] - shared, net[norm] + shared
+    return net
 
 
 def _remedy(op: Op, shrinking: bool, calls: int) -> str:

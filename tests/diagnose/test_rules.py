@@ -5,10 +5,11 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import Manual, Module, Net, adamw, batches, in_lightning, in_loop, sgd
+from runs import Manual, Module, Net, adamw, batches, in_lightning, in_loop, loader, sgd, trainer
 from torch import nn
 
 from grad_plugins import GradientWarning, GradStats, Thresholds
+from grad_plugins.lightning import GradStatsCallback
 
 
 def kinds(record):
@@ -164,3 +165,35 @@ def test_without_a_guard_nan_is_applied_and_reported_once():
     record = in_loop(Net(), batches(30, nan_at=[3]), stop_on=())
     assert kinds(record) == ["nonfinite"] and "not vetoed" in str(record.findings[0])
     assert len(record.steps) == 30 and not record.skipped.any()
+
+
+def test_a_second_fit_at_a_low_rate_is_judged_with_the_firsts_progress():
+    module, watch = Module(), GradStatsCallback()
+    trainer(watch).fit(module, loader(batches(100)))
+    module.make_optimizer = lambda parameters: sgd(parameters, 1e-6)
+    trainer(watch).fit(module, loader(batches(100)))
+    assert not watch.record.findings and "hardly moved" in watch.record.notes[0]
+
+
+@pytest.mark.parametrize("first, length", [(4, 1), (40, 8)])
+def test_an_early_spike_and_a_burst(first, length):
+    data = batches(90, huge_at=range(first, first + length))
+    assert kinds(in_loop(Net(), data, adamw)) == ["spike"]
+
+
+def test_a_part_that_proves_to_be_rare_becomes_a_note():
+    net = Net("detach")
+
+    def order(optimizer, index):
+        optimizer.step()
+        optimizer.zero_grad()
+        net.fault = None if index % 70 == 69 else "detach"
+
+    record = by_hand(net, order, 200)
+    assert not record.findings and any("rarely" in note for note in record.notes)
+
+
+def test_a_loss_that_falls_without_a_floor_is_exploding():
+    net = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 3))
+    record = in_loop(net, batches(150), adamw, lambda out, y: -F.cross_entropy(out, y))
+    assert kinds(record) == ["exploding"]
