@@ -159,7 +159,8 @@ class Evidence:
 
     def _converged(self, reading: Reading) -> bool:
         """Whether a step without any gradient is one with nothing left to learn."""
-        if not self.live.any() or not reading.present.any() or (self.flat and reading.loss != 0):
+        unmet = self.gain < 0.5 and reading.loss != 0
+        if unmet or not self.live.any() or not reading.present.any():
             return False
         self.note(
             "converged",

@@ -31,6 +31,7 @@ def _patience(e: Evidence) -> np.ndarray:
     base = np.where(e.present, e.thresholds.zero_steps, e.thresholds.missing_steps)
     # A part that has come and gone before is given longer than it ever took.
     steady = (e.live >= 2) & (e.live >= 0.8 * (e.seen - e.quiet))
+    steady |= (e.quiet[e.trainable] >= REVIEW).all()  # no other part is having its turn
     before = np.maximum(np.where(steady, 1, 10) * base, np.where(steady, 5, 10) * e.longest_gap)
     return np.where(e.live > 0, before, np.minimum(base, REVIEW - 1) if e.final else base)
 

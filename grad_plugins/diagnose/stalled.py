@@ -21,6 +21,7 @@ def judge(e: Evidence) -> Iterator[Judgement]:
         yield Judgement("stalled", trained, moving, partial(_tell_idle, e))
         return
     slow = rounded = np.zeros_like(trained)
+    e.samples[e.structure.lr == 0] = 0  # what it did while held still on purpose says nothing
     judged = trained & (e.samples >= 3) & (e.seen >= _STEPS)
     if not e.pace.warming and e.pace.idle_since < 0:
         slow = judged & (e.best_motion < e.thresholds.idle_ratio)
