@@ -120,14 +120,14 @@ def in_loop(build, device, steps):
     return *totals, bare.total / steps
 
 
-def compare(name, build, device, steps):
+def compare(name, build, device, steps, brief):
     with contextlib.redirect_stdout(io.StringIO()):
         ours = in_lightning(build, device, steps)
-        peer = attempt(partial(recipe, build, device, min(steps, 50)))
-        fastai = in_fastai(build, device, steps) if find_spec("fastai") else "not run"
-        loop, metric, step = in_loop(build, device, steps)
+        peer = attempt(partial(recipe, build, device, 10 if brief else min(steps, 50)))
+        fastai = in_fastai(build, device, steps) if find_spec("fastai") and not brief else "-"
+        *plain, step = in_loop(build, device, 5 if brief else steps)
     ratio = peer / ours if isinstance(peer, float) else "-"
-    row(name, step, ours, f"{ours / step:.1%}", peer, ratio, fastai, loop, metric)
+    row(name, step, ours, f"{ours / step:.1%}", peer, ratio, fastai, *("--" if brief else plain))
 
 
 def attempt(run):
@@ -139,10 +139,12 @@ def attempt(run):
 
 if __name__ == "__main__":
     cases = MODELS | UNTUNED
-    options = arguments(__doc__, cases)
+    if torch.cuda.is_available():  # the CPU's batch leaves a GPU idle
+        cases["GPT-2, 8 x 1024"] = partial(MODELS["GPT-2"], shape=(8, 1024))
+    options = arguments(__doc__, cases, brief="Lightning only, with short runs of its peers")
     header(
         *("Model", "Bare step (ms)", "Lightning (ms)", "Share of step", "Recipe (ms)"),
         *("Recipe / Lightning", "fastai (ms)", "Loop (ms)", "Metric (ms)"),
     )
     for case in options.cases:
-        compare(case, cases[case], options.device, options.steps)
+        compare(case, cases[case], options.device, options.steps, options.brief)

@@ -8,11 +8,13 @@ import warnings
 import torch
 
 
-def arguments(description, cases):
+def arguments(description, cases, **flags):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("cases", nargs="*", help=f"some of: {', '.join(cases)}")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=100)
+    for flag, meaning in flags.items():
+        parser.add_argument(f"--{flag}", action="store_true", help=meaning)
     parsed = parser.parse_args()
     parsed.cases = parsed.cases or list(cases)
     warnings.simplefilter("ignore")
