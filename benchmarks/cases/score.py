@@ -47,6 +47,7 @@ def in_loop(run: Run):
 
 def in_lightning(run: Run):
     import lightning as L
+
     from grad_plugins.lightning import GradStatsCallback
 
     class Module(L.LightningModule):
@@ -81,6 +82,7 @@ def in_fastai(run: Run):
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner
     from fastai.optimizer import OptimWrapper
+
     from grad_plugins.fastai import GradStatsCallback
 
     class Schedule(Callback):
