@@ -14,7 +14,7 @@ from grad_plugins.engine.recorder import Recorder
 from grad_plugins.engine.saving import Saver
 from grad_plugins.guard import Buffers, Policy, Verdict
 from grad_plugins.measure.meter import Meter
-from grad_plugins.measure.reading import WEIGHT, Reading
+from grad_plugins.measure.reading import CHANGE, Reading
 from grad_plugins.measure.sums import PEAK
 from grad_plugins.options import Options
 from grad_plugins.record import Record
@@ -198,7 +198,7 @@ class Engine:
         if reading.probed_step >= 0 and reading.probes is not None:
             self.recorder.add_update(reading.probed_step, reading.probes)
             # A forward pass can hide ruined weights, as a ReLU hides -inf.
-            if np.isnan(reading.probes[:, :WEIGHT].sum()) and self.check_weights():
+            if np.isnan(reading.probes[:, CHANGE].sum()) and self.check_weights():
                 return "ruined", set()
         if not reading.trainable.any():
             return None, set()
@@ -314,8 +314,8 @@ class Engine:
             self._closing()
         finally:
             meter.release()
-            record = self.record
             if self._saver:
+                record = self.record
                 self._saver.save(record, self.step)
                 self._saver.report(record)
             self._meter = self._buffers = None

@@ -116,11 +116,11 @@ class GradStats(Engine):
             column = int((reading.stepped & reading.present).argmax())
             self._order.accept(tensors[column])
             return False
-        # Parameters outside the optimizer keep their gradient whatever the order.
-        mine = [t for t, stepped in zip(tensors, reading.stepped, strict=True) if stepped]
         in_model = reading.stepped[: self.meter.inventory.in_model].any()
         if not in_model and reading.present.any():  # the optimizer belongs to another model
             return False
+        # Parameters outside the optimizer keep their gradient whatever the order.
+        mine = [t for t, stepped in zip(tensors, reading.stepped, strict=True) if stepped]
         return self._order.misplaced(mine, loss)
 
     def _warn_once(self, message: str) -> None:

@@ -46,7 +46,7 @@ class Inventory:
     def __init__(self, model: nn.Module, optimizers: Sequence[Any], options: Options) -> None:
         self.model, self._options = model, options
         self.tensors: list[Tensor] = []
-        self._named: dict[str, Tensor] = {}
+        self.named: dict[str, Tensor] = {}
         self._build(optimizers, strict=True)
 
     def refresh(self, optimizers: Sequence[Any], groups: list[dict[str, Any]]) -> bool:
@@ -105,7 +105,7 @@ class Inventory:
             raise ValueError("include and exclude leave no parameter to record. Widen them.")
         self.kept = np.flatnonzero(self._select("keep_gradients", strict)).tolist()
         self.layout = self._describe(names, [module for _, _, module in found.values()], selected)
-        self._named = dict(zip(names, self.tensors, strict=True))
+        self.named = dict(zip(names, self.tensors, strict=True))
 
     def _describe(self, names: list[str], homes: list[Any], selected: np.ndarray) -> Layout:
         layers: dict[str, int] = {}
@@ -124,14 +124,10 @@ class Inventory:
             normalizer=np.array([normalizers[type(module)] for module in homes], bool),
             dtypes=[str(tensor.dtype).removeprefix("torch.") for tensor in self.tensors],
             fresh=np.array(
-                [self._named.get(n, t) is not t for n, t in zip(names, self.tensors, strict=True)],
+                [self.named.get(n, t) is not t for n, t in zip(names, self.tensors, strict=True)],
                 bool,
             ),
         )
-
-    @property
-    def named(self) -> dict[str, Tensor]:
-        return self._named
 
     def _select(self, option: str, strict: bool) -> np.ndarray:
         chosen = np.zeros(len(self.tensors), bool)

@@ -17,7 +17,7 @@ from grad_plugins.measure.clearing import Witness
 from grad_plugins.measure.copies import copy_of, histogram
 from grad_plugins.measure.inventory import Inventory
 from grad_plugins.measure.reader import Reader
-from grad_plugins.measure.reading import PROBES, Reading, Structure
+from grad_plugins.measure.reading import CHANGE, PROBES, Reading, Structure
 from grad_plugins.measure.shards import Ranks, local, refuse_deepspeed
 from grad_plugins.measure.strays import Strays
 from grad_plugins.measure.sums import ABSOLUTE, COUNT, NONFINITE, PEAK, SQUARE, ZEROS, unscale
@@ -273,7 +273,7 @@ class Meter:
             return None if self._probes is None else (self._probed_step, self._probes)
         probes = np.zeros((len(self.inventory.tensors), PROBES))
         self._sampler.compare(probes)
-        return (self._sampler.step, probes) if probes[:, 0].any() else None
+        return (self._sampler.step, probes) if probes[:, CHANGE].any() else None
 
     def repaired(self, reading: Reading) -> bool:
         """Whether the gradients of a non-finite reading have since been made finite or cleared."""
