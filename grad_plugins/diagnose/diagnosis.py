@@ -112,7 +112,15 @@ class Diagnosis:
         """Report weights that are not finite, unless a bad gradient is known to have done it."""
         if not self.ledger.repeats.get("ruined"):
             self.ledger.add(nonfinite.in_weights(names, layout.names, step, updated))
+        self.explain_ruin()
+
+    def explain_ruin(self) -> None:
+        """From here on, weights that are not finite are no news: a finding has said why."""
         self.ledger.repeats["ruined"] = 1
+
+    def accept_spike(self, reading: Reading) -> None:
+        """Count a spike as ordinary, since too many have come in a row to skip them all."""
+        self.growth.trends[reading.stream].accept(reading.total_norm)
 
     def repaired(self, reading: Reading) -> None:
         self._overflows = 0

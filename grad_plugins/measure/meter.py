@@ -1,32 +1,26 @@
-"""Everything that is measured for one model, from backward to the optimizer step."""
+"""One model's gradients, from backward to the numbers of an optimizer step."""
 
 import math
 import weakref
 import zlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from grad_plugins.measure.clearing import Witness
 from grad_plugins.measure.copies import copy_of, histogram
 from grad_plugins.measure.inventory import Inventory
+from grad_plugins.measure.probes import Probes
 from grad_plugins.measure.reader import Reader
-from grad_plugins.measure.reading import CHANGE, PROBES, Reading, Structure
+from grad_plugins.measure.reading import Reading, Structure
 from grad_plugins.measure.shards import Ranks, local, refuse_deepspeed
 from grad_plugins.measure.strays import Strays
-from grad_plugins.measure.sums import ABSOLUTE, COUNT, NONFINITE, PEAK, SQUARE, ZEROS, unscale
-from grad_plugins.measure.units import UnitProbe
-from grad_plugins.measure.updates import BUDGET, Sampler
+from grad_plugins.measure.sums import NONFINITE, PEAK, SQUARE, unscale
+from grad_plugins.measure.weights import WeightCheck
 from grad_plugins.options import Options
-
-# Steps between samples of the weights. Primes, so that parts which take turns are all seen.
-_SAMPLE_SMALL, _SAMPLE_LARGE, _SAMPLE_MANY = 11, 23, 47
 
 
 @dataclass(slots=True)
@@ -55,13 +49,9 @@ class Meter:
         refuse_deepspeed(*optimizers)
         self.optimizers, self._options = optimizers, options
         self.inventory = Inventory(model, optimizers, options)
-        self._reader, self._sampler = Reader(), Sampler()
-        self._witnesses: dict[int, Witness] = defaultdict(Witness)
-        self._sample_after: dict[int, int] = defaultdict(int)
+        self._reader, self._weights = Reader(), WeightCheck(self.inventory)
         self._groups = [optimizer.param_groups for optimizer in optimizers]
-        self._infinite_at_first: set[str] | None = None
         self._adopt()
-        self.strays = Strays(self.inventory)
         self._check_kept()
 
     def _adopt(self) -> None:
@@ -69,16 +59,10 @@ class Meter:
         self.ranks = Ranks(self.inventory)
         self.ranks.complete(self.inventory)
         self.snapshot: Snapshot | None = None
-        self.units = UnitProbe()
+        self.probes, self.strays = Probes(self.inventory), Strays(self.inventory)
         self._flags: list[bool] = []
         self._wanted = np.empty(0, bool)
         self._masks: dict[tuple[bytes, int | None], tuple[np.ndarray, np.ndarray, int]] = {}
-        self._probes: np.ndarray | None = None
-        self._probed_step = -1
-        self._sampler.forget()
-        for witness in self._witnesses.values():
-            witness.release()
-        self._witnesses.clear()
 
     def _check_kept(self) -> None:
         inventory = self.inventory
@@ -99,13 +83,12 @@ class Meter:
 
     def read(self, scale: float | None = None, guarded: bool = True) -> Snapshot:
         """Measure what ``.grad`` holds. ``guarded`` says that the scale's owner skips overflows."""
-        self.settle()
+        self.probes.settle()
         self._groups = [optimizer.param_groups for optimizer in self.optimizers]
         groups = [group for own in self._groups for group in own]
         if self.inventory.refresh(self.optimizers, groups):
+            self.release()
             self._adopt()
-            self.strays.release()
-            self.strays = Strays(self.inventory)
         tensors, gradients = self.inventory.tensors, self._gradients()
         table, present = self._reader(gradients)
         if scale is not None and scale != 1:
@@ -123,8 +106,8 @@ class Meter:
             snapshot.sources = [None if t.grad is None else weakref.ref(t.grad) for t in tensors]
             if self.snapshot:
                 self._carry_over(self.snapshot, snapshot)
-        if self.units.alive:
-            self.units.look(tensors)
+        if self.probes.units.alive:
+            self.probes.units.look(tensors)
         self.snapshot = snapshot
         return snapshot
 
@@ -142,7 +125,7 @@ class Meter:
         """Read now: the table of sums over all shards, and which parameters have a gradient."""
         snapshot = self.read(scale)
         if self.ranks.sharded and self.ranks.size > 1:
-            return self.ranks.join(snapshot.table, snapshot.present, self._table(), 0)[:2]
+            return self.ranks.join(snapshot.table, snapshot.present, self.probes.blank(), 0)[:2]
         return snapshot.table, snapshot.present
 
     def has_read(self, index: int | None) -> bool:
@@ -193,24 +176,20 @@ class Meter:
         """The latest read as the step of one optimizer, or of all for None."""
         snapshot = self.snapshot
         assert snapshot is not None
-        self.settle()
         snapshot.spent.add(index)
         table, present = snapshot.table, snapshot.present
         trainable, stepped, stream = self._masks_for(snapshot.wanted, index)
-        witness = self._witnesses[stream]
-        if (news := witness.check(self.inventory.tensors, table, stepped)) is not None:
-            self._table()[witness.column, news] = 1
-        if units and self.units.alive:
-            self.units.report(self._table())
+        probes, probed_step = self.probes.take(table, stepped, stream, units)
         self.strays.end_step()
-        probes, loss_given = self._probes, loss is not None
+        loss_given = loss is not None
         loss = math.nan if loss is None else loss
         # A rank with unused parameters is about to fail; the others may still wait in backward.
         if self.ranks.size > 1 and self.unreduced() is None:
-            table, present, probes, loss = self.ranks.join(table, present, self._table(), loss)
+            probes = self.probes.blank() if probes is None else probes
+            table, present, probes, loss = self.ranks.join(table, present, probes, loss)
         total = math.sqrt(np.add.reduce(table[:, SQUARE][stepped]))
         groups = self._groups if index is None else self._groups[index : index + 1]
-        reading = Reading(
+        return Reading(
             step,
             self.inventory.layout,
             table,
@@ -227,53 +206,13 @@ class Meter:
             lr=max([_rate(group) for own in groups for group in own], default=math.nan),
             scale=snapshot.scale,
             probes=probes,
-            probed_step=self._probed_step,
+            probed_step=probed_step,
         )
-        self._probes, self._probed_step = None, -1
-        return reading
 
-    def _table(self) -> np.ndarray:
-        if self._probes is None:
-            self._probes = np.zeros((len(self.inventory.tensors), PROBES))
-        return self._probes
-
-    def sample(self, reading: Reading) -> None:
-        """Before an update: copy some weights, if it is time to see how far they move."""
-        if self._infinite_at_first is None:
-            self._infinite_at_first = set(self._weights_where(np.isinf))
-        if reading.step < self._sample_after[reading.stream]:
-            return
-        columns = np.flatnonzero(reading.trainable)
-        pause = _SAMPLE_SMALL if reading.layout.size[columns].sum() <= BUDGET else _SAMPLE_LARGE
-        pause = _SAMPLE_MANY if len(columns) > 100 else pause
-        first = not self._sample_after[reading.stream]
-        self._sample_after[reading.stream] = reading.step + (1 if first else pause)
-        sparse = reading.table[:, ZEROS] > 0.9 * reading.table[:, COUNT]
-        by_rows = (reading.layout.embedding | sparse).tolist()
-        tensors = self.inventory.tensors
-        chosen = [
-            (c, local(tensors[c]), local(tensors[c].grad) if by_rows[c] else None)
-            for c in columns.tolist()
-            if not is_lazy(tensors[c])
-        ]
-        self._sampler.take(reading.step, chosen)
-
-    def settle(self) -> None:
-        """After an update: compare the weights with their sample."""
-        if self._sampler.step is not None:
-            self._sampler.compare(self._table())
-            self._probed_step = self._sampler.step
-            self._sampler.forget()
-
-    def peek(self) -> tuple[int, np.ndarray] | None:
-        """The last sampled update, before a later step has brought it in. Needs no collective."""
-        if self.ranks.sharded:
-            return None
-        if self._sampler.step is None:
-            return None if self._probes is None else (self._probed_step, self._probes)
-        probes = np.zeros((len(self.inventory.tensors), PROBES))
-        self._sampler.compare(probes)
-        return (self._sampler.step, probes) if probes[:, CHANGE].any() else None
+    def before_update(self, reading: Reading) -> None:
+        """Take what it needs to judge this step's update once it is applied."""
+        self._weights.before_update(self.ranks)
+        self.probes.sample(reading)
 
     def repaired(self, reading: Reading) -> bool:
         """Whether the gradients of a non-finite reading have since been made finite or cleared."""
@@ -284,26 +223,8 @@ class Meter:
         together = self.ranks.size > 1 and self.unreduced() is None
         return reading.scale != 0 and not (self.ranks.total(left) if together else left)[0]
 
-    @torch.no_grad()
-    def _weights_where(self, test: Any) -> list[str]:
-        tensors = self.inventory.tensors
-        owned = self.inventory.ownership.by_any.tolist()
-        weights = [
-            local(tensor).detach()
-            if mine and tensor.requires_grad and not is_lazy(tensor)
-            else None
-            for tensor, mine in zip(tensors, owned, strict=True)
-        ]
-        sizes = Reader()(weights)[0][:, ABSOLUTE]
-        sizes = self.ranks.total(sizes) if self.ranks.sharded and self.ranks.size > 1 else sizes
-        return [self.inventory.layout.names[column] for column in np.flatnonzero(test(sizes))]
-
     def ruined_weights(self) -> list[str]:
-        """Trained parameters that hold NaN, or an infinity that they did not start with."""
-        names = np.array(self.inventory.layout.names, object)
-        at_first = self._infinite_at_first
-        allowed = np.array([at_first is None or name in at_first for name in names], bool)
-        return self._weights_where(lambda sizes: np.isnan(sizes) | (np.isinf(sizes) & ~allowed))
+        return self._weights.ruined(self.ranks)
 
     def structure(self, stale_after: int = 2) -> Structure:
         ownership = self.inventory.ownership
@@ -337,5 +258,4 @@ class Meter:
     def release(self) -> None:
         """Remove every hook."""
         self.strays.release()
-        for witness in self._witnesses.values():
-            witness.release()
+        self.probes.release()
