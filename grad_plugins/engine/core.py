@@ -155,9 +155,10 @@ class Engine(Run):
     ) -> None:
         """Put the buffers back, and tell the finding what became of its update."""
         ledger = self.diagnosis.ledger
-        bad_forward = event == "overflow" and (reading.bad_loss or not reading.loss_given)
-        if self._buffers and ((verdict.skip and not too_late) or bad_forward):
-            self._buffers.restore()
+        if buffers := self._buffers:
+            bad_forward = event == "overflow" and (reading.bad_loss or buffers.spoilt())
+            if (verdict.skip and not too_late) or bad_forward:
+                buffers.restore()
         if event == "spike" and not verdict.skip and "spike" in self.policy.skip_on:
             self.diagnosis.accept_spike(reading)
         if event == "nonfinite" and (too_late or not verdict.skip) and reading.scale is None:

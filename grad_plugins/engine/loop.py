@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from grad_plugins.engine.core import Engine
+from grad_plugins.engine.loading import LoadWatch
 from grad_plugins.guard import GO, Verdict
 from grad_plugins.measure.order import TOO_EARLY_OR_LATE, OrderCheck
 from grad_plugins.measure.reading import Reading
@@ -59,6 +60,7 @@ class GradStats(Engine):
         self.attach(self._module, self._optimizers, self._module)
         self._order = OrderCheck([] if self.meter.ranks.size > 1 else self.meter.inventory.tensors)
         self.begin()
+        self._loads = LoadWatch(self._module.modules(), self._remember_buffers)
         if self.options.save_dir is not None:
             atexit.register(self.finish, failed=True)
 
@@ -133,6 +135,7 @@ class GradStats(Engine):
         atexit.unregister(self.finish)
         if self.attached:
             self._order.release()
+            self._loads.lift()
             self.detach(failed)
 
     def __enter__(self) -> "GradStats":

@@ -10,6 +10,10 @@ class _StandIn:
         self.function: Callable[..., Any] | None = function
         self.hidden, self.hid_own = getattr(target, name), name in vars(target)
 
+    @property
+    def __wrapped__(self) -> Any:  # for libraries that inspect the method's signature
+        return self.hidden
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.function is None:
             return self.hidden(*args, **kwargs)

@@ -49,9 +49,7 @@ class Buffers:
         self._buffers: list[Tensor] = []
         self._unset: list[tuple[Any, str]] = []
         self.left_out: list[str] = []
-        self._settled = (
-            True  # false while a buffer has no plain memory whose address can be checked
-        )
+        self._settled = True  # every buffer has plain memory, whose address can be checked
         room = MAX_BYTES
         for path, module in self._holders:
             for key, buffer in module._buffers.items():
@@ -105,6 +103,17 @@ class Buffers:
             return
         for refill in self._refills:
             refill()
+
+    @torch.no_grad()
+    def spoilt(self) -> bool:
+        """Whether a buffer that was finite or unset before the step now holds NaN or infinity."""
+        places = [(self._homes[i], self._keys[i], copy) for i, copy in self._copies.items()]
+        return any(
+            (now := local(home.get(key))) is not None
+            and not now.isfinite().all()
+            and (before is None or before.isfinite().all())
+            for home, key, before in [*places, *((home, key, None) for home, key in self._unset)]
+        )
 
     @torch.no_grad()
     def restore(self) -> None:
