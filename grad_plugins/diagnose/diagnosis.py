@@ -130,6 +130,15 @@ class Diagnosis:
             "cleared them before the update, so training went on.",
         )
 
+    def healed(self, modules: list[str], batch: int | None) -> None:
+        at = "A batch" if batch is None else f"Batch {batch}"
+        more = f" and {len(modules) - 1} more modules" if len(modules) > 1 else ""
+        self.evidence.note(
+            "healed",
+            f"{at} left NaN or infinity in the buffers of {modules[0] or 'the model'}{more}. They "
+            "were put back, since the model would give NaN in eval mode.",
+        )
+
     def unreduced(self, unused: np.ndarray, layout: Layout, step: int) -> None:
         names = [layout.names[column] for column in np.flatnonzero(unused)]
         what = (

@@ -20,8 +20,7 @@ class Engine(Run):
     @property
     def measures(self) -> bool:
         """Whether the coming step's gradient is needed."""
-        due = self.step % self.options.every_n_steps == 0
-        return due or self.policy.watches_every_step or self.policy.over
+        return self.policy.watches_every_step or self.policy.over or self._cadence.owes(self.step)
 
     def begin(self) -> None:
         """Before a step's first forward pass: remember the buffers, in case it must be dropped."""
@@ -35,7 +34,13 @@ class Engine(Run):
             if self._buffers is None or self._buffers.modules is not modules:
                 self._buffers = Buffers(modules)
             else:
-                self._buffers.remember()
+                # Another optimizer may yet be vetoed for a forward pass that has already run.
+                self._buffers.remember(careful=len(self.meter.optimizers) > 1)
+
+    def _heal_buffers(self) -> None:
+        """After a forward pass that may have been bad, where there is no update to veto."""
+        if self._buffers and (paths := self._buffers.heal()):
+            self.diagnosis.healed(paths, self.batch_index)
 
     def add_loss(self, loss: Tensor | float, factor: float = 1.0) -> None:
         """Give the loss of one backward pass. A step's loss is the mean of those given."""
@@ -71,6 +76,7 @@ class Engine(Run):
         """
         if not self.measures:
             self.meter.probes.settle()
+            self._cadence.meet(index or 0)
             self.step += 1
             self._losses, self.event = [], None
             return self.policy.count()
@@ -99,7 +105,7 @@ class Engine(Run):
             reading.clipped = bool(np.any(size > clip[1]))
         if event or verdict.skip:
             self._react(reading, event, verdict, too_late)
-        due = reading.step % self.options.every_n_steps == 0
+        due = self._cadence.take(reading.step, reading.optimizer_index, len(self.meter.optimizers))
         if due or verdict.skip or event in ("spike", "nonfinite"):
             self._write(reading)
         if not reading.skipped and not verdict.skip:
@@ -126,6 +132,7 @@ class Engine(Run):
         if reading.nonfinite:
             if not too_late and meter.repaired(reading):
                 diagnosis.repaired(reading)
+                self._heal_buffers()
                 return None, set()
             ruined = list if too_late else meter.ruined_weights
             return diagnosis.not_finite(reading, self.batch_index, ruined, self._updated), set()
@@ -155,10 +162,11 @@ class Engine(Run):
     ) -> None:
         """Put the buffers back, and tell the finding what became of its update."""
         ledger = self.diagnosis.ledger
-        if buffers := self._buffers:
-            bad_forward = event == "overflow" and (reading.bad_loss or buffers.spoilt())
-            if (verdict.skip and not too_late) or bad_forward:
-                buffers.restore()
+        bad_forward = event == "overflow" and reading.bad_loss
+        if self._buffers and ((verdict.skip and not too_late) or bad_forward):
+            self._buffers.restore()
+        elif event == "overflow":
+            self._heal_buffers()
         if event == "spike" and not verdict.skip and "spike" in self.policy.skip_on:
             self.diagnosis.accept_spike(reading)
         if event == "nonfinite" and (too_late or not verdict.skip) and reading.scale is None:
@@ -178,4 +186,6 @@ class Engine(Run):
 
     def _found(self) -> None:
         """There are findings that the user has not heard of."""
-        self.announce()
+        # Parameters that DDP has had gradients for may be unused on this rank alone, while
+        # rank 0 waits for it inside backward.
+        self.announce(on_any_rank=self._updated and self.meter.unreduced() is not None)

@@ -1,9 +1,11 @@
 """The entry for hand-written training loops."""
 
 import atexit
+import os
 from numbers import Real
 from types import TracebackType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
@@ -15,6 +17,14 @@ from grad_plugins.measure.reading import Reading
 from grad_plugins.measure.scaling import is_unscaled, scale_of
 from grad_plugins.options import Options, as_tuple, check_names
 from grad_plugins.record.findings import warn
+
+_unsaved: "WeakValueDictionary[int, GradStats]" = WeakValueDictionary()
+
+
+@atexit.register
+def _save_all() -> None:
+    for stats in list(_unsaved.values()):
+        stats.__del__()
 
 
 class GradStats(Engine):
@@ -34,6 +44,8 @@ class GradStats(Engine):
             optimizer.step()
         optimizer.zero_grad()
     """
+
+    _process: int | None = None  # the one that writes save_dir, and not a fork of it
 
     def __init__(self, model: nn.Module, optimizer: Any = None, **options: Any) -> None:
         check_names(options)
@@ -62,7 +74,7 @@ class GradStats(Engine):
         self.begin()
         self._loads = LoadWatch(self._module.modules(), self._remember_buffers)
         if self.options.save_dir is not None:
-            atexit.register(self.finish, failed=True)
+            self._process, _unsaved[id(self)] = os.getpid(), self
 
     def observe(self, loss: Any = None, *, scaler: Any = None, optimizer: Any = None) -> Verdict:
         """Call once for each optimizer step, after backward and before any clipping.
@@ -89,7 +101,7 @@ class GradStats(Engine):
                 return GO
             verdict = self._decide(reading, None, False, None)
         else:
-            verdict = self.commit()
+            verdict = self.commit(index)
         if verdict.stop and not stopped and self.meter.ranks.leader:
             # Printed, so that no warning filter can hide it.
             print(f"grad_plugins: stopping. Reason: {self.policy.stop_reason}", flush=True)
@@ -132,11 +144,14 @@ class GradStats(Engine):
 
     def finish(self, failed: bool = False) -> None:
         """After training: give the last findings, write ``save_dir`` and remove every hook."""
-        atexit.unregister(self.finish)
         if self.attached:
             self._order.release()
             self._loads.lift()
             self.detach(failed)
+
+    def __del__(self) -> None:
+        if self._process is not None and self._process == os.getpid():
+            self.finish(failed=True)
 
     def __enter__(self) -> "GradStats":
         return self

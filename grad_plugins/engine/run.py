@@ -9,6 +9,7 @@ from torch import nn
 
 from grad_plugins.diagnose.diagnosis import Diagnosis
 from grad_plugins.engine import state
+from grad_plugins.engine.cadence import Cadence
 from grad_plugins.engine.recorder import Recorder
 from grad_plugins.engine.saving import Saver
 from grad_plugins.guard import Buffers, Policy
@@ -89,6 +90,7 @@ class Run:
         if not self.resumed:
             self.diagnosis.restart()
         self.policy.restart()
+        self._cadence = Cadence(self.options.every_n_steps)
         self.resumed, self._applied_at_start = False, self.policy.applied
         self.recorder.follow(meter.inventory.layout)
 
@@ -96,11 +98,11 @@ class Run:
     def _updated(self) -> bool:
         return self.policy.applied > self._applied_at_start
 
-    def announce(self) -> None:
+    def announce(self, on_any_rank: bool = False) -> None:
         ledger = self.diagnosis.ledger
         fresh, ledger.fresh = ledger.fresh, []
         self.recorder.history.marks += [step for f in fresh for step in (f.step, self.step - 1)]
-        for finding in fresh if self.meter.ranks.leader else ():
+        for finding in fresh if on_any_rank or self.meter.ranks.leader else ():
             warn(str(finding))
 
     def check_weights(self) -> bool:

@@ -49,6 +49,7 @@ def unpack(run: "Run", saved: dict[str, Any]) -> None:
         )
     # The Tuner saves and restores around its search. Our own history is then the fuller one.
     if (saved["run"], saved["step"]) == (run.run_id, run.step):
+        run.resumed = not run.attached
         return
     record = storage.loads(saved["record"].cpu().numpy().tobytes())
     detectors = json.loads(zlib.decompress(saved["detectors"].cpu().numpy().tobytes()))

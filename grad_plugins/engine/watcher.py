@@ -1,5 +1,6 @@
 """The engine as the callbacks use it: with batches in view, causes traced and results logged."""
 
+import math
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class Watcher(Engine):
         self._window: deque[Moment] = deque()
         self._suspects: tuple[int, list[Moment]] = (-1, [])
         self._ending: str | None = None  # the kind of finding that has just ended the run
-        self._open = False
+        self._open = self._ran_backward = False
         self._vetoed: np.ndarray | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,13 +75,14 @@ class Watcher(Engine):
             if self._window.maxlen is None:
                 self._window = deque(maxlen=max(_WINDOW_BYTES // max(size_of(batch), 2**18), 1))
             self._window.append(Moment.now(batch, index, self._device))
-        self.batch_index = index
+        self.batch_index, self._ran_backward = index, False
         if last:  # this is the last chance to trace
             self.diagnosis.review(self.meter.structure(), final=True)
         if self._causes and self.diagnosis.ledger.fresh:
             self._causes.start(batch)
 
     def before_backward(self, loss: Tensor) -> None:
+        self._ran_backward = True
         if self._causes:
             self._causes.mark_loss(loss)
 
@@ -146,6 +148,8 @@ class Watcher(Engine):
         step, stopped = self.step, self.policy.stop_reason
         verdict = super().commit(index, clip=clip, dropped=dropped, too_late=too_late)
         self._open = False
+        if len(self.meter.optimizers) > 1:  # the next one's veto must not take this step back
+            self._remember_buffers()
         if self.last is not None and self.last.step == step:
             self.scalars.add(self.last, clip is not None)
         if self.event in _ONE_OFFS:
@@ -169,11 +173,14 @@ class Watcher(Engine):
         if self.meter.unreduced() is not None:
             if self._causes:
                 self._causes.give_up("DistributedDataParallel allows no further step")
-            self.announce()
+            super()._found()
 
     def end_batch(self) -> None:
         """After each training batch: look for causes, and announce the findings that are ready."""
         self.end_trace()
+        # The user has dropped the batch, or its window is open while validation and saving run.
+        if not self._ran_backward or not math.isfinite(sum(self._losses)):
+            self._heal_buffers()
         ending, self._ending = self._ending, None
         if not self.diagnosis.ledger.fresh and not ending:
             return
@@ -191,6 +198,17 @@ class Watcher(Engine):
             if causes.open():
                 return
         self.announce()
+
+    def drop_bad_window(self) -> Verdict:
+        """Judge an accumulation window that is left open, if its unscaled sum is not finite."""
+        if not (self.has_loss and self.measures):
+            return GO
+        self.read()
+        verdict = self.commit() if self.read_nonfinite else GO
+        if verdict.skip:
+            self.end_batch()
+            self.clear_vetoed()
+        return verdict
 
     def _save_batches(self) -> None:
         step, moments = self._suspects

@@ -12,6 +12,7 @@ from grad_plugins.fastai.learner import (
     Setup,
     disarm_saving,
     enclosing_fine_tune,
+    if_loss_is_finite,
     trackers,
     unwrapped,
 )
@@ -102,6 +103,8 @@ class GradStatsCallback(Callback):
         # fastai has no event for an exception, nor one after every callback has altered the batch.
         self._fit.loops.cast(learn, "_with_events", self._with_events)
         self._fit.loops.cast(learn, "_do_one_batch", self._do_one_batch)
+        if "nonfinite" in self._watcher.policy.skip_on and hasattr(learn, "recorder"):
+            self._fit.loops.cast(learn.recorder.smooth_loss, "accumulate", if_loss_is_finite)
         if self._watcher.log_detail is not None:
             learn.metrics = [*learn.metrics, _NormColumn(self._mean_norm, _COLUMN)]
 
@@ -224,19 +227,21 @@ class GradStatsCallback(Callback):
         fit, watcher = self._fit, self._watcher
         if fit is None or not watcher.attached:
             return
-        if watcher.has_loss and watcher.measures and fit.setup.scale()[0] is None:
-            # An accumulation window is still open, and its NaN would reach this epoch's checkpoint.
-            watcher.read()
-            if watcher.read_nonfinite and self._commit().skip:
-                watcher.end_batch()
-                watcher.clear_vetoed()
+        self._drop_bad_window()  # its NaN would reach this epoch's checkpoint
         for sink in trackers(self.learn) if watcher.logs_layers else ():
             sink.flow(watcher.record)
-        if watcher.stop_for_ruined_weights():  # before the epoch's checkpoint
+        if fit.enough or watcher.stop_for_ruined_weights():  # before the epoch's checkpoint
             self._stop()
+
+    def _drop_bad_window(self) -> None:
+        if self._fit.setup.scale()[0] is None and self._watcher.drop_bad_window().stop:
+            self._set(_stopped_in=enclosing_fine_tune())
+            self._fit.enough = True
 
     def after_cancel_fit(self) -> None:
         fit, watcher = self._fit, self._watcher
+        if fit and watcher.attached:
+            self._drop_bad_window()  # TerminateOnNaNCallback does not wait for it to close
         if fit and watcher.policy.stop_reason:
             disarm_saving(self.learn, watcher.attached and watcher.check_weights())
 

@@ -98,6 +98,12 @@ def disarm_saving(learn: Any, ruined: bool) -> None:
             cb.run = False
 
 
+def if_loss_is_finite(accumulate: Callable[[Any], None], learn: Any) -> None:
+    """One NaN in the smoothed loss would make ``train_loss`` NaN for the rest of the fit."""
+    if learn.loss.isfinite().all():
+        accumulate(learn)
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's model, which ``distrib_ctx`` and ``parallel_ctx`` wrap anew for each fit."""
     return model.module if isinstance(model, PARALLEL) else model

@@ -1,7 +1,7 @@
 """Copies of the buffers from before a step, since its forward pass has already changed them."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from functools import partial
 from operator import getitem
 from typing import Any
@@ -20,6 +20,10 @@ MAX_BYTES = 16 * MIB
 
 def _form(tensor: Tensor) -> tuple[object, ...]:
     return tensor.shape, tensor.dtype, tensor.device
+
+
+def _finite(buffer: Tensor | None) -> bool:
+    return buffer is None or is_lazy(buffer) or bool(local(buffer).isfinite().all())
 
 
 def _refill(sources: list[Tensor], whole: Tensor) -> Callable[[], object]:
@@ -48,6 +52,7 @@ class Buffers:
         self._keys: list[str] = []
         self._buffers: list[Tensor] = []
         self._unset: list[tuple[Any, str]] = []
+        self._lazy: list[Any] = []  # normalization layers whose statistics do not exist yet
         self.left_out: list[str] = []
         self._settled = True  # every buffer has plain memory, whose address can be checked
         room = MAX_BYTES
@@ -60,6 +65,7 @@ class Buffers:
                     continue
                 if is_lazy(buffer):
                     self._settled = False
+                    self._lazy += [module] * hasattr(module, "reset_running_stats")
                 elif (size := local(buffer).nbytes) > room:
                     self.left_out.append(join(path, key))
                 else:
@@ -79,10 +85,12 @@ class Buffers:
             alike[(part.device, part.dtype) if part.is_contiguous() else index].append(index)
         self._refills: list[Callable[[], object]] = []
         self._copies: dict[int, Tensor] = {}
+        self._groups: list[list[Tensor]] = []
         for indices in alike.values():
             parts = [self._parts[index] for index in indices]
             sources = [part.view(-1) if part.is_contiguous() else part for part in parts]
             whole = torch.cat(sources)
+            self._groups.append(sources)
             self._refills.append(_refill(sources, whole))
             pieces = whole.split([len(source) for source in sources])
             for index, part, piece in zip(indices, parts, pieces, strict=True):
@@ -97,30 +105,59 @@ class Buffers:
         except (KeyError, TypeError):  # a buffer was deleted, or set to None
             return False
 
-    def remember(self) -> None:
-        if not self._in_place():
+    def remember(self, careful: bool = False) -> None:
+        """Renew the copies. If ``careful``, a module with spoilt buffers keeps its old ones."""
+        spoilt = self._spoilt() if careful else ()
+        old = {place: copy.clone() for place, copy in self._places() if place[0] in spoilt}
+        if self._in_place():
+            for refill in self._refills:
+                refill()
+        else:
             self._choose()
-            return
-        for refill in self._refills:
-            refill()
+        for place, copy in self._places() if old else ():
+            if place in old and _form(old[place]) == _form(copy):
+                copy.copy_(old[place])
 
-    @torch.no_grad()
-    def spoilt(self) -> bool:
-        """Whether a buffer that was finite or unset before the step now holds NaN or infinity."""
-        places = [(self._homes[i], self._keys[i], copy) for i, copy in self._copies.items()]
-        return any(
-            (now := local(home.get(key))) is not None
-            and not now.isfinite().all()
-            and (before is None or before.isfinite().all())
-            for home, key, before in [*places, *((home, key, None) for home, key in self._unset)]
-        )
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for home, key in self._unset:
-            if home.get(key) is not None and not local(home[key]).isfinite().all():
-                home[key] = None
+    def _places(self) -> Iterator[tuple[tuple[int, str], Tensor]]:
+        """((id of its module's buffers, key), copy) for each buffer."""
         for index, copy in self._copies.items():
+            yield (id(self._homes[index]), self._keys[index]), copy
+
+    @torch.no_grad()
+    def _spoilt(self) -> dict[int, str]:
+        """Modules with NaN or infinity in a buffer that had none: paths, by id of their buffers."""
+        if self._in_place() and all(_finite(torch.cat(group)) for group in self._groups):
+            return {}
+        known = {place: _finite(copy) for place, copy in self._places()}
+        known |= {(id(home), key): True for home, key in self._unset}
+        known |= {(id(m._buffers), key): True for m in self._lazy for key in m._buffers}
+        return {
+            id(module._buffers): path
+            for path, module in self._holders
+            for key, buffer in module._buffers.items()
+            if known.get((id(module._buffers), key)) and not _finite(buffer)
+        }
+
+    def heal(self) -> list[str]:
+        """Put back the buffers of the modules where one has been spoilt. Returns their paths."""
+        spoilt = self._spoilt()
+        self._put_back(spoilt)
+        return list(spoilt.values())
+
+    def restore(self) -> None:
+        self._put_back({id(module._buffers) for _, module in self._holders})
+
+    @torch.no_grad()
+    def _put_back(self, homes: Container[int]) -> None:
+        for home, key in self._unset:
+            if id(home) in homes and not _finite(home.get(key)):
+                home[key] = None
+        for module in self._lazy:
+            if id(module._buffers) in homes and not any(map(is_lazy, module._buffers.values())):
+                module.reset_running_stats()
+        for index, copy in self._copies.items():
+            if id(self._homes[index]) not in homes:
+                continue
             buffer, part = self._buffers[index], self._parts[index]
             home, key = self._homes[index], self._keys[index]
             if (now := local(home.get(key))) is not None and _form(now) != _form(copy):

@@ -64,8 +64,9 @@ class GradStatsCallback(Callback):
         return f"{_KEY}{own or ''}"
 
     def _collect(self) -> None:
-        if not self._watcher.attached:
-            self._watcher = self._handover.receive() or self._watcher
+        if not self._watcher.attached and (received := self._handover.receive()):
+            received.options = self._watcher.options  # a worker's refer to copies of the modules
+            self._watcher = received
 
     def __getstate__(self) -> dict[str, Any]:
         self._collect()
@@ -83,8 +84,8 @@ class GradStatsCallback(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # Not on_fit_start: the optimizers, FSDP's wrapping and a resumed state all come later.
         self._automatic = pl_module.automatic_optimization
-        clipping = type(pl_module).configure_gradient_clipping
-        self._own_clipping = not clipping.__qualname__.startswith("LightningModule.")
+        self._own_clipping = steps.overrides(pl_module, "configure_gradient_clipping")
+        self._may_bypass = not self._automatic or steps.overrides(pl_module, "optimizer_step")
         self._committed = -1  # the global step of the last commit
         self._stepped = self._vetoed = self._read = False
         self._clip: Clip | None = None
@@ -104,7 +105,7 @@ class GradStatsCallback(Callback):
         self._optimizers[:] = trainer.optimizers
         self._hooks = [
             optimizer.register_step_post_hook(partial(self._after_step, trainer, index))
-            for index, optimizer in enumerate(() if self._automatic else trainer.optimizers)
+            for index, optimizer in enumerate(trainer.optimizers if self._may_bypass else ())
         ]
 
     def _unhook(self) -> None:
@@ -239,6 +240,9 @@ class GradStatsCallback(Callback):
         logs.log_epoch(trainer, self._watcher)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        # Inside an accumulation window each rank has gradients of its own, and may not agree.
+        if self._watcher.meter.ranks.size == 1 and steps.scaler_of(trainer) is None:
+            self._watcher.drop_bad_window()
         if trainer.checkpoint_callbacks:  # they may save once more after this hook
             self._refuse_ruined()
         self._finish(trainer, failed=False)

@@ -17,6 +17,10 @@ def scaler_of(trainer: Any) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
+def overrides(module: Any, hook: str) -> bool:
+    return not getattr(type(module), hook).__qualname__.startswith("LightningModule.")
+
+
 def clip_of(limit: float | None, algorithm: str | None) -> Clip | None:
     return ("value" if algorithm == "value" else "norm", limit) if limit else None
 

@@ -10,10 +10,11 @@ import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
-from runs import FSDP2_ON_CPU, Module, Net, batches, in_lightning
+from runs import FSDP2_ON_CPU, Module, Net, batches, in_lightning, loader, trainer
 from torch.distributed.fsdp import fully_shard
 
 from grad_plugins import Record
+from grad_plugins.lightning import GradStatsCallback
 
 
 class Halves(Module):
@@ -62,6 +63,12 @@ def main(folder):
 
     record = on_two(Halves(Net("floor")), batches(40))
     assert record.findings[0].cause.op == "floor"
+
+    module = Halves()
+    watch = GradStatsCallback(include=module.net.classifier)
+    for _ in range(2):
+        trainer(watch, strategy="ddp_fork", devices=2).fit(module, loader(batches(6)))
+    assert watch.record["norm"].shape == (6, 2)
 
     with pytest.raises(Exception, match="not used in producing the loss"):
         on_two(Halves(Net("detach")), batches(5), options={"save_dir": folder})

@@ -9,9 +9,9 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from runs import Net, assert_same, batches, frozen, sgd
+from runs import Net, assert_same, batches, frozen, in_loop, sgd
 
-from grad_plugins import GradStats
+from grad_plugins import GradStats, Record
 
 
 def scaled_run(data, watched, init_scale):
@@ -76,3 +76,12 @@ def test_the_model_does_not_keep_its_watcher_alive():
     stats = weakref.ref(GradStats(net))
     gc.collect()
     assert stats() is None and "load_state_dict" not in vars(net)
+
+
+def test_a_dropped_watcher_saves_its_run_and_frees_the_model(tmp_path):
+    net = Net()
+    in_loop(net, batches(7), save_dir=tmp_path)
+    model = weakref.ref(net)
+    del net
+    gc.collect()
+    assert model() is None and len(Record.load(tmp_path / "record.npz").steps) == 7
