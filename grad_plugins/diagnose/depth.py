@@ -52,7 +52,7 @@ def _note_cancelled(e: Evidence, weak: np.ndarray) -> None:
         "rounding",
         "{} has a gradient that is only rounding noise: a normalization (such as BatchNorm) or a "
         "softmax after it cancels the bias. That is harmless.",
-        cancelled,
+        cancelled & ~e.layers_of(e.layout.matrix & (e.zeros > e.thresholds.dead_fraction)),
     )
 
 
@@ -76,7 +76,7 @@ def _starved(e: Evidence, weak: np.ndarray, layers: np.ndarray, share: np.ndarra
     # Decay through depth starves the far end first. A weak layer between strong ones is a branch.
     limits = e.thresholds
     still = weak & (e.best_motion < 10 * limits.idle_ratio)
-    deep = weak & (share[-1] < 0.1 * limits.vanishing_ratio)
+    deep = weak & (share[-1] < 0.1 * limits.vanishing_ratio) & _is_gradual(share[-1, trained])
     if e.stuck:
         sick = (weak[trained[0]] or weak[trained[-1]]) and (deep | still).any()
     else:
@@ -86,6 +86,12 @@ def _starved(e: Evidence, weak: np.ndarray, layers: np.ndarray, share: np.ndarra
         cut_off = (share[-1] < limits.vanishing_ratio**2) & (e.best_motion < limits.stalled_ratio)
         weak = weak & cut_off & (e.rms < LARGE) & (e.pace.idle_since < 0)
     return e.layers_of(weak) & e.watched & e.stepped
+
+
+def _is_gradual(shares: np.ndarray) -> bool:
+    """Whether layers differ widely apart from one leap, as between networks with two losses."""
+    logs = np.log10(np.fmax(shares, 1e-30))
+    return bool(np.ptp(logs) - np.diff(np.sort(logs)).max(initial=0) > 2)
 
 
 def _since(e: Evidence, reviews: int) -> int:

@@ -13,6 +13,7 @@ from grad_plugins.diagnose.dead_units import DeadUnits
 from grad_plugins.diagnose.evidence import REVIEW, Evidence
 from grad_plugins.diagnose.growth import Growth
 from grad_plugins.diagnose.ledger import Ledger
+from grad_plugins.diagnose.saturation import Saturation
 from grad_plugins.measure.reading import Layout, Reading, Structure
 from grad_plugins.measure.sums import SQUARE
 from grad_plugins.options import KINDS, Options, as_tuple, near
@@ -33,7 +34,8 @@ class Diagnosis:
         self.ledger = Ledger(muted - ({"nonfinite"} & set(as_tuple(options.stop_on))))
         self.evidence = Evidence(options.thresholds, self.ledger.notes)
         self.growth = Growth(self.evidence, self.ledger)
-        self.units = DeadUnits()
+        self.units, self._saturation = DeadUnits(), Saturation()
+        self._replaced = wiring.Replacements()
         self._layout: Layout | None = None
         self._narrowed = False
         self._waiting: list[Reading] = []
@@ -57,8 +59,9 @@ class Diagnosis:
         self.ledger.repeats.clear()
         self._layout, self._overflows = None, 0
 
-    def follow(self, layout: Layout) -> None:
+    def follow(self, reading: Reading) -> None:
         """Take up a changed set of parameters."""
+        layout = reading.layout
         if layout is self._layout:
             return
         if self._waiting:
@@ -66,7 +69,9 @@ class Diagnosis:
         watched = layout.selected & ~np.array(list(map(self._ignored, layout.names)), bool)
         self.evidence.adopt(layout, watched)
         self._layout, self._narrowed = layout, not watched.all()
-        self._waiting, self.units = [], DeadUnits()
+        self._waiting, self.units, self._saturation = [], DeadUnits(), Saturation()
+        if finding := self._replaced.count(reading, watched):
+            self.ledger.add(finding)
 
     @property
     def reviews_next(self) -> bool:
@@ -85,7 +90,7 @@ class Diagnosis:
             self.evidence.note(
                 "loss",
                 f"The loss was {reading.loss} at step {reading.step}, but its gradients were "
-                "finite, so the weights are unharmed. A batch with no valid target does this.",
+                "finite. A batch with no valid target does this, and so does a run that diverges.",
             )
         norm = reading.total_norm
         if self._narrowed:
@@ -172,6 +177,7 @@ class Diagnosis:
             wiring.never_cleared(e),
             wiring.not_in_optimizer(e),
             () if final else self.units.judge(e, readings[-1].probes),
+            self._saturation.judge(e, bool(self.ledger.active("zero", "vanishing"))),
             () if self.growth.raging else depth.judge(e),
             silence.judge(e),
             stalled.judge(e),

@@ -19,6 +19,7 @@ REVIEW = 10  # measured steps between two reviews
 LEVELS = 5  # reviews for which each gradient norm is remembered
 NEAR_ZERO = 1e-3  # weights this small were set to zero, or nearly, on purpose
 LARGE = 10.0  # weights above this are in units of their own, such as hertz
+LITTLE_GAIN = 0.25  # the last layer alone can take this share off the loss
 
 _START = {
     "seen": 0.0,  # steps on which a gradient was expected
@@ -131,6 +132,7 @@ class Evidence:
         self.levels[-1] = (np.sqrt(table[..., SQUARE]) * live).sum(0) / live.sum(0)
         zeros = np.where(live, table[..., ZEROS] / table[..., COUNT], np.nan)
         self.zeros[:] = np.fmin.reduce(zeros)
+        self._zeros = zeros
         np.copyto(self.first_zeros, zeros[0], where=np.isnan(self.first_zeros))
         for reading in readings:
             if reading.probes is not None:
@@ -202,6 +204,11 @@ class Evidence:
             pace.idle_since = -1
         elif pace.idle_since < 0:
             pace.idle_since = reading.step
+
+    @property
+    def usual_zeros(self) -> np.ndarray:
+        """The mean zero fraction over the last review's steps with a gradient; NaN for none."""
+        return np.nansum(self._zeros, 0) / (~np.isnan(self._zeros)).sum(0)
 
     @property
     def flat(self) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from grad_plugins.diagnose.evidence import REVIEW, Evidence, Judgement
+from grad_plugins.diagnose.evidence import LITTLE_GAIN, REVIEW, Evidence, Judgement
 
 _ADVICE = {
     "missing": "Check that forward calls this module, and that nothing between it and the loss "
@@ -22,7 +22,7 @@ def judge(e: Evidence) -> Iterator[Judgement]:
     silent = e.watched & e.trainable & (e.quiet > 0)
     if silent.any():
         silent = _without_harmless(e, silent & (e.quiet >= _patience(e)))
-    well = (e.quiet < REVIEW) & (e.live > 0)
+    well = (e.quiet < REVIEW) & (e.live > 0) & (_dense(e) | (not e.gain < LITTLE_GAIN))
     for kind, present in (("missing", 0), ("zero", 1)):
         yield Judgement(kind, silent & (e.present == present), well, partial(_tell, e, kind))
 
@@ -41,7 +41,7 @@ def _without_harmless(e: Evidence, silent: np.ndarray) -> np.ndarray:
         "occasional",
         "{} got a gradient on only some steps, as happens to task heads, experts and dropped "
         "branches.",
-        e.watched & (e.longest_gap > 0) & (e.live < 0.7 * (e.seen - e.quiet)),
+        e.watched & (e.longest_gap > 0) & (e.live < 0.7 * (e.seen - e.quiet)) & _dense(e),
     )
     if not silent.any():
         return silent
@@ -57,6 +57,11 @@ def _without_harmless(e: Evidence, silent: np.ndarray) -> np.ndarray:
     ):
         e.note(key, f"{{}} {why}. That is normal.", chosen)
     return silent & ~(unused | cancelled | relieved) & (e.layout.size > 0)
+
+
+def _dense(e: Evidence) -> np.ndarray:
+    """Unlike a saturated layer, a part that is having its turn gets a gradient nearly all over."""
+    return (e.zeros < e.thresholds.dead_fraction) | e.layout.embedding
 
 
 def _tell(e: Evidence, kind: str, chosen: np.ndarray) -> tuple[int, str, str]:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from grad_plugins.diagnose.evidence import REVIEW, Evidence, Judgement
-from grad_plugins.measure.reading import Structure
+from grad_plugins.measure.reading import Reading, Structure
 from grad_plugins.record import Finding
 from grad_plugins.record.names import describe
 
@@ -55,6 +55,33 @@ def _tell_outside(e: Evidence, chosen: np.ndarray) -> tuple[int, str, str]:
         "replaced. If it is meant to stay fixed, set requires_grad=False, which also saves time."
     )
     return int(e.first_step[chosen].min()), what, advice
+
+
+class Replacements:
+    """Parameters that are made anew for every step, and so are never the optimizer's."""
+
+    def __init__(self) -> None:
+        self._times: dict[str, int] = {}
+        self._last = -1
+
+    def count(self, reading: Reading, watched: np.ndarray) -> Finding | None:
+        """For a step whose parameters are not those of the step before."""
+        layout = reading.layout
+        new = watched & layout.fresh & reading.trainable & reading.present & ~reading.stepped
+        before = self._times if reading.step == self._last + 1 else {}
+        names = [layout.names[column] for column in np.flatnonzero(new)]
+        self._times, self._last = {name: before.get(name, 0) + 1 for name in names}, reading.step
+        if not (names := [name for name in names if self._times[name] == REVIEW]):
+            return None
+        return Finding(
+            "not_in_optimizer",
+            tuple(names),
+            reading.step + 1 - REVIEW,
+            f"{describe(names, layout.names)} is replaced by a new nn.Parameter on every step. "
+            "The optimizer holds the first one, so this one is never trained.",
+            "Make parameters in __init__ only. In forward, keep the changed value in a local "
+            "variable, or write it in place under torch.no_grad().",
+        )
 
 
 def strays(structure: Structure, step: int) -> Iterator[Finding]:

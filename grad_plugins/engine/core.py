@@ -93,7 +93,7 @@ class Engine(Run):
         self.step += 1
         self.last = reading
         self.recorder.follow(reading.layout)
-        self.diagnosis.follow(reading.layout)
+        self.diagnosis.follow(reading)
         event, lasting = self._diagnose(reading, too_late)
         self.event = event
         verdict = self.policy.judge(reading.stream, event, lasting)

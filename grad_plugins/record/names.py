@@ -34,7 +34,8 @@ def role_of(name: str) -> str:
 
 def matches(name: str, pattern: str) -> bool:
     """Whether a glob names this parameter or a module above it."""
-    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    literal = f"{name}.".startswith(f"{pattern}.")  # a name may itself hold brackets
+    return literal or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def ancestors(name: str) -> list[str]:

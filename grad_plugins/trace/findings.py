@@ -70,7 +70,8 @@ class _Rules:
 
     def findings(self) -> Iterator[Finding]:
         leaves = self.trace.graph.leaves
-        missing = [name for name in self.names if self.parameters[name].grad is None]
+        cut = {name for name in self.trace.penalised if not leaves[name]}
+        missing = [name for name in self.names if self.parameters[name].grad is None or name in cut]
         yield from self._blocked("missing", missing, "no gradient")
         present = [name for name in self.names if name not in missing and leaves.get(name)]
         broken = [name for name in present if any(leaf.broken for leaf in leaves[name])]
@@ -90,7 +91,8 @@ class _Rules:
 
     def _finding(self, kind: str, names: Sequence[str], has: str, cause: Cause | None) -> Finding:
         everything = (clean(name) for name, _ in self.trace.tape.modules[""].named_parameters())
-        what = f"{describe(names, everything)} has {has}."
+        aside = ", apart from that of the weight penalty" * (names[0] in self.trace.penalised)
+        what = f"{describe(names, everything)} has {has}{aside}."
         return Finding(kind, tuple(names), 0, what, _ADVICE.get(kind, ""), cause)
 
     def _blocked(self, kind: str, names: list[str], has: str) -> Iterator[Finding]:

@@ -260,7 +260,9 @@ class Cuts:
             for target, line, _ in source.assignments(self.tape.modules[parent]):
                 if target == attribute:
                     return Site(path, (line,))
-        return Site(path, self.tape.ops[0].site.lines if self.tape.ops else ())
+        layers = (op for op in self.tape.ops if any(v.origin == "parameter" for v in op.inputs))
+        siblings = (op.site.lines for op in layers if _under(op.site.module, module_of(name)))
+        return Site(path, next(siblings, ()))
 
 
 def _under(path: str, parent: str) -> bool:

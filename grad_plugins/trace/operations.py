@@ -59,6 +59,8 @@ RESHAPES = SLICES | _names(
     "view reshape flatten unflatten squeeze unsqueeze transpose permute contiguous clone to float "
     "alias T"
 )
+SIZES = _names("square pow abs norm vector_norm")
+TERMS = _names("add mul div sum mean stack cat")
 # These spread a gradient over more or fewer elements, which changes its norm and harms nothing.
 REGROUPING = JOINS | SLICES | _names("sum mean expand repeat")
 GATES = ROUNDING | CLAMPS | RECTIFIERS | SQUASHERS | MASKS | {"mul"}

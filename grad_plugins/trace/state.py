@@ -14,11 +14,17 @@ from grad_plugins.trace.probe import is_local
 
 @contextmanager
 def gradients_set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Inside, these tensors have no gradient; afterwards each has the one that it had."""
+    """Inside, these tensors have no gradient; afterwards each has the one that it had.
+
+    Hooks that take a finished gradient are off, since they may step an optimizer.
+    """
     with ExitStack() as stack:
         for tensor in tensors:
             stack.callback(setattr, tensor, "grad", tensor.grad)
             tensor.grad = None
+            if hooks := tensor._post_accumulate_grad_hooks:
+                stack.callback(hooks.update, dict(hooks))
+                hooks.clear()
         yield
 
 

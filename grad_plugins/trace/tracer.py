@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from grad_plugins.options import check_choice
 from grad_plugins.record.findings import Cause
+from grad_plugins.trace import penalty
 from grad_plugins.trace.graph import Graph
 from grad_plugins.trace.magnitude import Gains
 from grad_plugins.trace.mode import Recorder, Shield
@@ -46,6 +47,8 @@ class Trace:
         self._recorder = Recorder(self.tape, self._shield)
         self.graph = Graph(self._recorder, self._probe)
         self.blocks = Blocks(self.tape, self.graph)
+        self.penalised: set[str] = set()
+        """The parameters whose only gradient comes from a weight penalty in the loss."""
 
     @property
     def failure(self) -> str | None:
@@ -66,6 +69,7 @@ class Trace:
         self._installed.close()
         self.graph.release()
         self._shield(self._probe.fetch)
+        self.penalised |= self._shield(penalty.set_aside, self.tape, self.graph) or set()
 
     def __enter__(self) -> "Trace":
         self.start()

@@ -183,6 +183,12 @@ class Blocks:
                 "the range of float32."
             )
             return Block(op.site.cause(op.name, reason))
+        if op.base == "bernoulli":
+            reason = (
+                "A draw has no derivative with respect to its probability. Put log_prob in the "
+                "loss, or use a straight-through estimator or RelaxedBernoulli."
+            )
+            return Block(op.site.cause(op.name, reason))
         reason = "It takes a gradient in and passes zeros on. Check the values that it is given."
         return Block(op.site.cause(op.name, reason), solved or _is_draw(op))
 

@@ -10,6 +10,8 @@ from grad_plugins.views import table
 from grad_plugins.views.layers import Globs, Layer, choose, condense
 from grad_plugins.views.readings import snapshot
 
+_FEWEST_STEPS = 10  # that the rules for lasting problems need
+
 
 class Summary(str):
     """Text that shows without quotes as the last expression in a REPL or a notebook."""
@@ -43,7 +45,11 @@ def verdict(record: Record) -> str:
     sentences = [f"{headline(record)}."]
     if len(record.steps):
         watched = counted(len(record.names), "parameter")
-        sentences.append(f"Watched {watched} up to step {record.steps[-1]}.")
+        steps = int(record.steps[-1]) + 1
+        if not record.findings and steps < _FEWEST_STEPS:
+            sentences.append(f"Too short to judge: {counted(steps, 'step')} of {watched}.")
+        else:
+            sentences.append(f"Watched {watched} up to step {steps - 1}.")
     if record.stop_reason:
         reason = plain(record.stop_reason.partition("\n")[0].partition(". ")[0]).rstrip(".")
         sentences.append(f"Stopped: {reason}.")

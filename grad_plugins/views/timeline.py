@@ -85,4 +85,5 @@ def timeline(record: Record, layers: Sequence[Layer], stat: str = "norm") -> Tim
     values, states = map(np.concatenate, zip(*blocks, strict=True))
     if stat in SAMPLED:
         values = np.where(states == 1 << State.IDLE, np.nan, _hold(values, ~np.isnan(values)))
+        states = np.where(np.isinf(values), states | 1 << State.NONFINITE, states)
     return Timeline(np.where(np.isfinite(values), values, np.nan), states)

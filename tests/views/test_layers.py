@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 import synthetic
+from runs import Net, batches, in_loop
 
+from grad_plugins.record.names import matches
 from grad_plugins.views.layers import choose, condense
 from grad_plugins.views.readings import State, pooled
 from grad_plugins.views.timeline import timeline, windows
@@ -84,3 +86,13 @@ def test_a_long_run_keeps_its_one_spike_and_its_one_fault():
     cells = timeline(record, choose(record.names)).peaks(windows(record.steps, 100))
     assert np.argwhere(cells.values > 10).tolist() == [[96, 1]]
     assert np.argwhere(cells.has(State.MISSING)).tolist() == [[0, 0]]
+
+
+def test_a_name_with_brackets_selects_itself():
+    assert matches("net.x[0].weight", "net.x[0]") and not matches("net.x[0]b.weight", "net.x[0]")
+
+
+def test_an_infinite_update_is_marked():
+    record = in_loop(Net(), batches(3))
+    record.stats["update_ratio"] = np.full_like(record["norm"], np.inf)
+    assert timeline(record, choose(record.names), "update_ratio").has(State.NONFINITE)[0].all()
