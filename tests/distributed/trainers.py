@@ -1,7 +1,9 @@
 """Lightning's strategies that start their own processes."""
 
+import atexit
 import copy
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -15,6 +17,10 @@ from torch.distributed.fsdp import fully_shard
 
 from grad_plugins import Record
 from grad_plugins.lightning import GradStatsCallback
+
+# torch aborts a spawned worker that exits while a gloo thread has yet to free its last tensor
+# (pytorch/pytorch#179291). On a busy machine that thread needs a moment.
+atexit.register(time.sleep, 1)
 
 
 class Halves(Module):
