@@ -1,10 +1,16 @@
 """DDP on two CPU processes. The record comes back to the process that called fit."""
 
+import atexit
+import time
+
 from digits import Classifier, loader, trainer
 from torch import nn
 
 from grad_plugins import summary
 from grad_plugins.lightning import GradStatsCallback
+
+# On a busy CPU, torch can abort a worker that exits before gloo's threads have finished.
+atexit.register(time.sleep, 1)
 
 if __name__ == "__main__":
     watch = GradStatsCallback()
