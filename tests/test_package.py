@@ -98,6 +98,7 @@ def test_private_names_of_fastai():
 
 
 def test_private_names_of_torch():
+    assert torch.ones(1)._post_accumulate_grad_hooks is None
     weight = torch.nn.Parameter(torch.ones(2))
     optimizer, scaler = torch.optim.Adam([weight], fused=True), torch.amp.GradScaler("cpu")
     assert optimizer._step_supports_amp_scaling
