@@ -65,7 +65,8 @@ class Buffers:
                     continue
                 if is_lazy(buffer):
                     self._settled = False
-                    self._lazy += [module] * hasattr(module, "reset_running_stats")
+                    if hasattr(module, "reset_running_stats"):
+                        self._lazy.append(module)
                 elif (size := local(buffer).nbytes) > room:
                     self.left_out.append(join(path, key))
                 else:
@@ -107,16 +108,21 @@ class Buffers:
 
     def remember(self, careful: bool = False) -> None:
         """Renew the copies. If ``careful``, a module with spoilt buffers keeps its old ones."""
-        spoilt = self._spoilt() if careful else ()
+        if not (careful and (spoilt := self._spoilt())):
+            self._renew()
+            return
         old = {place: copy.clone() for place, copy in self._places() if place[0] in spoilt}
-        if self._in_place():
-            for refill in self._refills:
-                refill()
-        else:
-            self._choose()
-        for place, copy in self._places() if old else ():
+        self._renew()
+        for place, copy in self._places():
             if place in old and _form(old[place]) == _form(copy):
                 copy.copy_(old[place])
+
+    def _renew(self) -> None:
+        if not self._in_place():
+            self._choose()
+            return
+        for refill in self._refills:
+            refill()
 
     def _places(self) -> Iterator[tuple[tuple[int, str], Tensor]]:
         """((id of its module's buffers, key), copy) for each buffer."""
@@ -162,7 +168,7 @@ class Buffers:
             home, key = self._homes[index], self._keys[index]
             if (now := local(home.get(key))) is not None and _form(now) != _form(copy):
                 # The model was moved or cast, or a cache has grown and other state expects that.
-                if not now.isfinite().all():
+                if not _finite(now):
                     home[key] = copy.to(now, copy=True)
                 continue
             home[key] = buffer

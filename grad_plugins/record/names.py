@@ -32,9 +32,14 @@ def role_of(name: str) -> str:
     return "bias" if "bias" in _split(name)[1].split("_") else "weight"
 
 
+def lies_under(name: str, path: str) -> bool:
+    """Whether a name is this path, or lies under it."""
+    return f"{name}.".startswith(f"{path}.")
+
+
 def matches(name: str, pattern: str) -> bool:
     """Whether a glob names this parameter or a module above it."""
-    literal = f"{name}.".startswith(f"{pattern}.")  # a name may itself hold brackets
+    literal = lies_under(name, pattern)  # a name may itself hold brackets
     return literal or fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 

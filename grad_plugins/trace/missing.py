@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from grad_plugins.record.findings import Cause
-from grad_plugins.record.names import module_of
+from grad_plugins.record.names import lies_under, module_of
 from grad_plugins.trace import operations as known
 from grad_plugins.trace import source
 from grad_plugins.trace.probe import is_local
@@ -266,7 +266,7 @@ class Cuts:
 
 
 def _under(path: str, parent: str) -> bool:
-    return not parent or f"{path}.".startswith(f"{parent}.")
+    return not parent or lies_under(path, parent)
 
 
 def _with_parents(paths: set[str]) -> set[str]:

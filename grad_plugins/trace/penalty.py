@@ -2,19 +2,24 @@
 
 from grad_plugins.trace import operations as known
 from grad_plugins.trace.graph import Graph
-from grad_plugins.trace.tape import Op, Tape, Value, ancestry
+from grad_plugins.trace.tape import Op, Tape, Value, ancestry, toward_sources
+
+_ARITHMETIC = known.SIZES | known.TERMS | known.RESHAPES | {"sqrt", "tensor", "zeros"}
 
 
 def _is_penalty(value: Value) -> bool:
     """Whether this is one number, made of parameters' norms and nothing else."""
     if not value.reading or value.reading.size != 1:
         return False
-    past = ancestry([value])
+    past = []
+    for earlier in toward_sources([value]):
+        # At once, or each of a long sum's terms would walk the whole pass.
+        if earlier.op and earlier.op.base not in _ARITHMETIC:
+            return False
+        past.append(earlier)
     sources = [v for v in past if not v.op]
-    ops = {v.op.base for v in past if v.op}
     return (
-        ops <= known.SIZES | known.TERMS | known.RESHAPES | {"sqrt", "tensor", "zeros"}
-        and bool(ops & known.SIZES)
+        any(v.op and v.op.base in known.SIZES for v in past)
         and any(v.origin == "parameter" for v in sources)
         and all(v.origin == "parameter" or (v.reading and v.reading.size == 1) for v in sources)
     )

@@ -78,15 +78,19 @@ def tensors_in(item: Any) -> Iterator[Tensor]:
                 yield from tensors_in(part)
 
 
+def toward_sources(values: Iterable[Value]) -> Iterator[Value]:
+    """These values and all that they were computed from, nearest first."""
+    order = list(values)
+    seen = set(order)
+    for value in order:
+        yield value
+        fresh = set(value.op.inputs) - seen if value.op else set()
+        seen |= fresh
+        order += fresh
+
+
 def ancestry(values: Iterable[Value]) -> set[Value]:
-    """These values and all that they were computed from."""
-    found, todo = set(values), list(values)
-    while todo:
-        op = todo.pop().op
-        fresh = set(op.inputs) - found if op else set()
-        found |= fresh
-        todo += fresh
-    return found
+    return set(toward_sources(values))
 
 
 class Tape:

@@ -3,14 +3,13 @@
 import html
 from collections import Counter
 
+from grad_plugins.diagnose.evidence import REVIEW
 from grad_plugins.options import check_count
 from grad_plugins.record import Record
 from grad_plugins.record.names import plain
 from grad_plugins.views import table
 from grad_plugins.views.layers import Globs, Layer, choose, condense
 from grad_plugins.views.readings import snapshot
-
-_FEWEST_STEPS = 10  # that the rules for lasting problems need
 
 
 class Summary(str):
@@ -46,7 +45,7 @@ def verdict(record: Record) -> str:
     if len(record.steps):
         watched = counted(len(record.names), "parameter")
         steps = int(record.steps[-1]) + 1
-        if not record.findings and steps < _FEWEST_STEPS:
+        if not record.findings and steps < REVIEW:
             sentences.append(f"Too short to judge: {counted(steps, 'step')} of {watched}.")
         else:
             sentences.append(f"Watched {watched} up to step {steps - 1}.")
